@@ -1,0 +1,1 @@
+"""What a policy does: visits, long-run shares and sampled paths."""

@@ -1,0 +1,58 @@
+"""Helpers for derivative rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+
+@jax.custom_jvp
+def stand_in(value: Array, expression: Array) -> Array:
+    """`value`, with the derivatives of `expression`, which under `jit` is never computed."""
+    return value
+
+
+stand_in.defjvp(lambda primals, tangents: (stand_in(*primals), tangents[1]))
+
+
+def transpose(linear: Callable[[Array], Array], like: Array) -> Callable[[Array], Array]:
+    """The transpose of a linear map on arrays shaped as `like`."""
+    pullback = jax.vjp(linear, jnp.zeros_like(like))[1]
+    return lambda y: pullback(y)[0]
+
+
+def partial_jvp(function: Callable[[Any], Any], tree: Any, tangents: Any) -> Any:
+    """`jax.jvp` along the tangents that aren't zero: one in R must not cost a pass over P."""
+    leaves, structure = jax.tree.flatten(tree)
+    directions = structure.flatten_up_to(tangents)
+    moving = [i for i, tangent in enumerate(directions) if not isinstance(tangent, SymbolicZero)]
+
+    def of_moving(*values: Array) -> Any:
+        changed = dict(zip(moving, values, strict=True))
+        return function(structure.unflatten([changed.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, [leaves[i] for i in moving], [directions[i] for i in moving])
+
+
+@jax.custom_jvp
+def nan_derivatives(values: Any, ok: Array) -> Any:
+    """`values`, whose derivatives are NaN unless `ok`, or the caller has masked them out."""
+    return values
+
+
+@nan_derivatives.defjvp
+def _nan_derivatives_jvp(primals: Any, tangents: Any) -> Any:
+    def spoil(_: Any, t: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.where(primals[1] | (x == 0).all(), x, jnp.nan), t)
+
+    return nan_derivatives(*primals), lax.custom_linear_solve(
+        lambda t: t, tangents[0], spoil, spoil
+    )
+
+
+def spoiled(tree: Any, ok: Array) -> Any:
+    """NaN unless `ok`. It is added, because selecting it would turn derivatives into zeros."""
+    return jax.tree.map(lambda x: x + jnp.where(ok, 0, jnp.nan).astype(x.dtype), tree)

@@ -1,0 +1,125 @@
+"""Why a computation ended, as a code that survives `jit` and as an error that names the place."""
+
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxdp.core.tree import is_concrete
+
+
+class Status(enum.IntEnum):
+    """The values of `Solution.status`. `Status(int(sol.status)).advice` says what to do."""
+
+    advice: str
+
+    def __new__(cls, code: int, advice: str = "") -> "Status":
+        status = int.__new__(cls, code)
+        status._value_, status.advice = code, advice
+        return status
+
+    CONVERGED = 0, "the error bound is within tol"
+    MAX_ITERATIONS = (
+        1,
+        "max_iterations was reached; raise it, resume from v0=, or pass strict=False to accept "
+        "the last iterate",
+    )
+    PRECISION = (
+        2,
+        "rounding keeps the error bound above tol; use float64 "
+        "(jax.config.update('jax_enable_x64', True) before building the model), or a larger tol",
+    )
+    OVERFLOW = 3, "the values overflow; scale the rewards down, or use float64"
+    UNBOUNDED = (
+        4,
+        "the total is unbounded or has no limit, because the process can go on for ever; for the "
+        "average reward per step use solve_average (for visits, stationary), or else gamma < 1",
+    )
+    GAIN_VARIES = (
+        5,
+        "the gain differs between states, because some can't reach others; solve each closed set "
+        "of states as a model of its own, or use solve with gamma < 1",
+    )
+    SEVERAL_CLASSES = (
+        6,
+        "the chain has several recurrent classes, so its long run depends on where it starts; "
+        "pass a start distribution as start=",
+    )
+    TRACED_GAMMA_ONE = (
+        7,
+        "gamma is traced and equals 1 in this precision; for total reward give the model terminal=, "
+        "or keep gamma a Python number (close over it, or use static_argnums); for a gamma just "
+        "below 1 keep it a Python number or use float64",
+    )
+    BAD_REWARD = 8, "a reward is NaN or +inf; rewards are finite, or -inf to forbid an action"
+    BAD_PROBABILITY = 9, "a transition probability is negative or NaN; correct P"
+    BAD_SUCCESSOR = 10, "a next state is out of range; states are numbered from 0"
+    BAD_ROW_SUM = 11, "a row of P doesn't sum to 1; normalise it, or forbid its action with mask="
+    NO_ACTION = 12, "a state has no allowed action; allow one, or declare the state terminal"
+    BAD_GAMMA = 13, "gamma must lie in [0, 1]"
+    BAD_TEMPERATURE = 14, "temperature must be positive and finite; None gives the hard maximum"
+    BAD_POLICY = 15, "a policy must give each state an allowed action, or a distribution over them"
+    BAD_START = 16, "start must be a state's number, or a probability for each state"
+    BAD_VALUES = 17, "v0 and final_value must not hold NaN or +inf"
+    BAD_LIMIT = 18, "tol and max_iterations must be 0 or more"
+
+    @property
+    def is_bad_input(self) -> bool:
+        """Whether the input was at fault, not the solver."""
+        return self.name.startswith("BAD") or self in (Status.NO_ACTION, Status.SEVERAL_CLASSES)
+
+
+class ConvergenceError(RuntimeError):
+    """No answer could be certified. `solution` is the partial one, where there is one."""
+
+    def __init__(self, message: str, solution: Any = None) -> None:
+        super().__init__(message)
+        self.solution = solution
+
+
+class Check(NamedTuple):
+    """One rule for input: where it is broken, and the words for one such place."""
+
+    status: Status
+    broken: Any
+    describe: Callable[..., str]
+
+
+def first_failure(*statuses: Any) -> Array:
+    """The first status that is not CONVERGED."""
+    result = jnp.asarray(statuses[-1], jnp.int32)
+    for status in reversed(statuses[:-1]):
+        result = jnp.where(status != 0, jnp.asarray(status, jnp.int32), result)
+    return result
+
+
+def status_if(broken: Any, status: Status) -> Array:
+    """`status` if anything is broken."""
+    return jnp.where(jnp.any(broken), np.int32(status), np.int32(0))
+
+
+def status_of(checks: Iterable[Check]) -> Array:
+    """The status of the first check that fails. Works on traced values."""
+    return first_failure(*(status_if(check.broken, check.status) for check in checks), 0)
+
+
+def enforce(checks: Iterable[Check]) -> None:
+    """Raise for the first check that fails. Needs concrete values."""
+    for check in checks:
+        broken = np.asarray(check.broken)
+        if broken.any():
+            place = np.unravel_index(broken.argmax(), broken.shape)
+            others = f" ({broken.sum() - 1} more like it)" if broken.sum() > 1 else ""
+            raise ValueError(check.describe(*map(int, place)) + others)
+
+
+def raise_for(status: Array, inputs: Any, checks: Callable[[], list[Check]]) -> None:
+    """In a plain call, turn a failure into an error. Under a transformation, do nothing."""
+    if is_concrete(status, inputs) and (code := status.item()):
+        reason = Status(code)
+        if reason.is_bad_input:
+            enforce(checks())
+        raise (ValueError if reason.is_bad_input else ConvergenceError)(reason.advice)

@@ -1,0 +1,1 @@
+"""The Bellman equation: backups, choices, criteria and their error bounds."""

@@ -1,0 +1,93 @@
+"""How far a guess can be from the solution, rounding included."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.control import select
+from jaxdp.core.rounding import in_units, roundoff
+from jaxdp.core.tree import Tree
+from jaxdp.equation.problem import Point, Problem
+
+GUESSED_HORIZON = 1000.0  # stands for the length of an episode until the certificate measures it
+
+
+class Enclosure(Tree):
+    """The best estimate that one backup allows: the point's w, with this gain.
+
+    Attributes:
+        bound: Bounds the error of the values (for average reward, of the gain); may be inf.
+        guess: The bound, or where that is inf a guess at it, to know when to stop.
+        spread: The residual that no choice of gain removes.
+        size: The size of the answer.
+    """
+
+    gain: Array
+    bound: Array
+    guess: Array
+    spread: Array
+    size: Array
+
+
+def enclose(problem: Problem, point: Point) -> Enclosure:
+    """The bound from a point's residuals."""
+    if problem.is_average:
+        return _average(problem, point)
+    discounted = _discounted(problem, point)
+    if problem.ending is None:
+        return discounted
+    return select(jnp.asarray(problem.is_total), _total(problem.ending.cost, point), discounted)
+
+
+def _midrange(point: Point) -> tuple[Array, Array]:
+    return point.gain + (point.low / 2 + point.high / 2), point.high / 2 - point.low / 2
+
+
+def _discounted(problem: Problem, point: Point) -> Enclosure:
+    """MacQueen: v* - v lies between the least and the greatest residual, over 1 - gamma."""
+    gain, spread = _midrange(point)
+    level, discount = problem.level(gain), problem.discount
+    size = jnp.maximum(jnp.abs(point.bottom + level), jnp.abs(point.top + level))
+    per_step = spread + point.noise + discount.error * size
+    margin = discount.delta - discount.error
+    bound = jnp.where(margin > 0, per_step / margin, jnp.inf) + 2 * roundoff(size.dtype) * size
+    return Enclosure(gain, bound, bound, spread, size)
+
+
+def _average(problem: Problem, point: Point) -> Enclosure:
+    """Odoni: the gain lies between the least and the greatest entry of Tw - w."""
+    gain, spread = _midrange(point)
+    bound = spread + point.noise
+    assert problem.typical_reward is not None
+    # A gain may be 0 by cancellation, so it can't be the only measure of size.
+    return Enclosure(
+        gain, bound, bound, spread, jnp.maximum(abs(gain), problem.typical_reward / 16)
+    )
+
+
+def _total(cost: Array, point: Point) -> Enclosure:
+    """If every step costs c, an episode from a state worth v lasts at most |v| / c steps."""
+    spread, size = jnp.maximum(-point.low, point.high), jnp.maximum(-point.bottom, point.top)
+    per_step = spread + point.noise
+    known = cost > 4 * per_step
+    bound = jnp.where(known, per_step * (size / (cost - 2 * per_step) + 2), jnp.inf)
+    guess = jnp.where(known, bound, per_step * GUESSED_HORIZON)
+    return Enclosure(point.gain, bound, guess, spread, size)
+
+
+def advantages(problem: Problem, w: Array, gain: Array) -> tuple[Array, Array]:
+    """`q - w - gain` for each pair, and a bound on each one's error.
+
+    Computed from the differences w[s'] - w[s], so that the error is small wherever the values are
+    level, however large they are.
+    """
+    R, discount = problem.R, problem.discount
+    rise, swing = problem.P.fold(lambda here, there: [there - here, abs(there - here)], w, "mean")
+    drain = (discount.delta * w)[:, None]
+    roundoffs = 3 * (abs(R) + abs(gain) + abs(drain)) + (problem.P.error + 4) * swing
+    if problem.reward_error is not None:
+        roundoffs += problem.reward_error
+    size = abs(w + problem.level(gain))[:, None] + swing
+    error = in_units(roundoffs) + discount.error * size
+    allowed = -jnp.inf != R
+    advantage = R - gain - drain + discount.gamma * rise
+    return jnp.where(allowed, advantage, R), jnp.where(allowed, error, 0)

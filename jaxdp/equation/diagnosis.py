@@ -1,0 +1,40 @@
+"""Recognising, from a guess that won't converge, that the problem has no answer."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.arrays import lookup
+from jaxdp.core.rounding import roundoff
+from jaxdp.core.status import Status, status_if
+from jaxdp.equation.choice import weigh
+from jaxdp.equation.graph import closed_part, may_enter
+from jaxdp.equation.problem import Point, Problem
+
+
+def diagnose(problem: Problem, point: Point, needed: Array) -> Array:
+    """UNBOUNDED, GAIN_VARIES, or 0. A closed set's gain is a mean of its residuals."""
+    R, decision = problem.R, point.decision
+    policy = decision.policy
+    if policy.ndim == 2:  # a soft policy leaves every loop, but perhaps too rarely to matter
+        policy = jnp.where(policy > 64 * roundoff(R.dtype), policy, 0)
+    chain = problem.P.restrict(policy)
+
+    def acting(values: Array) -> Array:
+        return values if decision.source is None else lookup(values, decision.source)
+
+    def policy_leaks(outside: Array) -> Array:
+        return acting(may_enter(chain, outside, R.dtype)[:, 0])
+
+    if problem.ending is not None:
+        stops = problem.ending.stop > -jnp.inf if decision.stops is None else decision.stops
+        pays = acting(weigh(R, policy, problem.temperature)) > 0
+        loop = closed_part(policy_leaks, needed & ~stops & (point.residual >= -point.noise), pays)
+        return status_if(problem.is_total & (loop & pays), Status.UNBOUNDED)
+
+    def any_action_leaks(outside: Array) -> Array:
+        return (may_enter(problem.P, outside, R.dtype) & (-jnp.inf != R)).any(1)
+
+    middle = point.low / 2 + point.high / 2
+    rich = closed_part(policy_leaks, point.residual > middle + point.noise, needed)
+    poor = closed_part(any_action_leaks, point.residual < middle - point.noise, needed & rich.any())
+    return status_if(needed & rich.any() & poor.any(), Status.GAIN_VARIES)

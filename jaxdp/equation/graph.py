@@ -1,0 +1,101 @@
+"""Questions about which states can reach which, answered under `jit` by fixed points."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.arrays import best, lookup
+from jaxdp.core.control import until_stable
+from jaxdp.model.transitions import Transitions
+
+
+def may_enter(P: Transitions, states: Array, dtype: Any) -> Array:
+    """Which pairs can lead to one of `states`."""
+    return P.expect(states.astype(dtype)) > 0
+
+
+def closed_part(leaks: Callable[[Array], Array], states: Array, wanted: Array) -> Array:
+    """The largest part of `states` that can't be left, or a part with no `wanted` state.
+
+    `leaks(outside)` says which states can move to one that is outside.
+    """
+
+    def prune(inside: Array) -> tuple[Array, Array]:
+        kept = inside & ~leaks(~inside)
+        return kept, (kept != inside).any() & (kept & wanted).any()
+
+    return until_stable(prune, states, (states & wanted).any())
+
+
+def approach(P: Transitions, usable: Array, targets: Array, dtype: Any) -> tuple[Array, Array]:
+    """The states that can reach `targets` by usable actions, and an action that gets nearer."""
+    able = usable.any(1)
+
+    def widen(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
+        reached, actions = state
+        chance, likeliest = best(jnp.where(usable, P.expect(reached.astype(dtype)), 0))
+        new = (chance > 0) & ~reached
+        reached |= new
+        return (reached, jnp.where(new, likeliest, actions)), new.any() & (able & ~reached).any()
+
+    start = targets, jnp.argmax(usable, axis=1).astype(jnp.int32)
+    return until_stable(widen, start, targets.any() & (able & ~targets).any())
+
+
+def reachable(P: Transitions, usable: Array, sources: Array, wanted: Array, dtype: Any) -> Array:
+    """The states that usable actions reach from `sources`; the search ends with the `wanted`."""
+
+    def spread(seen: Array) -> tuple[Array, Array]:
+        more = seen | (P.push((usable & seen[:, None]).astype(dtype)) > 0)
+        return more, (more != seen).any() & (wanted & ~more).any()
+
+    return until_stable(spread, sources, (wanted & ~sources).any())
+
+
+def surely_reach(
+    P: Transitions, usable: Array, targets: Array, dtype: Any
+) -> tuple[Array, Array, Array]:
+    """The states that can reach `targets` for certain, actions that do, and the pairs that risk it."""
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array, Array], Array]:
+        safe = usable & ~state[2]
+        reached, actions = approach(P, safe, targets, dtype)
+        risky = state[2] | may_enter(P, ~reached, dtype)
+        return (reached, actions, risky), (safe & risky & (reached & ~targets)[:, None]).any()
+
+    start = targets, jnp.zeros(len(targets), jnp.int32), jnp.zeros_like(usable)
+    return until_stable(attempt, start, usable.any())
+
+
+def end_components(P: Transitions, usable: Array, dtype: Any) -> tuple[Array, Array]:
+    """The largest sets within which usable actions can keep the process, and move it anywhere.
+
+    Returns the actions that stay within their set, and for each state the highest state of its
+    set; a state in none has itself.
+    """
+    states = jnp.arange(len(usable), dtype=jnp.int32)
+
+    def drop_dead_ends(inner: Array) -> tuple[Array, Array]:
+        kept = inner & ~may_enter(P, ~inner.any(1), dtype)
+        return kept, (kept.any(1) != inner.any(1)).any()
+
+    def split(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
+        inner = until_stable(drop_dead_ends, state[0], state[0].any())
+
+        def raise_labels(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
+            label = state[0]
+            highest, negated_lowest = P.fold(lambda _, there: [there, -there], label, "max")
+            raised = jnp.maximum(label, jnp.where(inner, highest, 0).max(1))
+            raised = lookup(raised, raised)  # what the label can reach, the state can
+            return (raised, -negated_lowest < label[:, None]), (raised != label).any()
+
+        # Within a component, all states can reach the same highest state, and be reached from it.
+        label, descends = until_stable(raise_labels, (states, jnp.zeros_like(inner)), inner.any())
+        kept = inner & ~descends
+        seen = reachable(P, kept, label == states, kept.any(1), dtype)
+        kept &= seen[:, None] | ~may_enter(P, seen, dtype)
+        return (kept, label), (kept != inner).any()
+
+    return until_stable(split, (usable, states), usable.any())

@@ -1,0 +1,1 @@
+"""The MDP, the kinds of transitions, and the checks on them."""

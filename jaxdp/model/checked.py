@@ -1,0 +1,67 @@
+"""A model as solvers take it: audited, with its terminal states made to absorb."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.core.status import Check, status_of
+from jaxdp.core.tree import Tree
+from jaxdp.model.checks import model_checks
+from jaxdp.model.dense import Dense
+from jaxdp.model.transitions import Absorbing, Transitions
+
+
+class Model(Tree):
+    """One model and the outcome of its checks."""
+
+    stored: Transitions
+    rewards: Array
+    terminal: Array | None
+    status: Array
+
+    @classmethod
+    def audited(cls, P: Transitions, R: Array, terminal: Array | None) -> "Model":
+        """Check the arrays; costs a pass over them."""
+        scale, status = _audit(*lax.stop_gradient((P, R, terminal)))
+        return cls(P if scale is None else P.replace(scale=scale), R, terminal, status)
+
+    @property
+    def P(self) -> Transitions:
+        """The transitions, in which terminal states loop."""
+        return self.stored if self.terminal is None else Absorbing(self.stored, self.terminal)
+
+    @property
+    def R(self) -> Array:
+        """The rewards. A terminal state keeps one action, for 0, so it earns no entropy."""
+        if self.terminal is None:
+            return self.rewards
+        first = jnp.argmax(self.rewards != -jnp.inf, axis=1)
+        idle = jnp.where(jnp.arange(self.rewards.shape[1]) == first[:, None], 0, -jnp.inf)
+        return jnp.where(self.terminal[:, None], idle.astype(self.rewards.dtype), self.rewards)
+
+    def ended(self, v: Array) -> Array:
+        """Values, with 0 at the terminal states."""
+        return v if self.terminal is None else jnp.where(self.terminal, 0, v)
+
+    def ended_q(self, q: Array) -> Array:
+        """Action values, with 0 for every action that a terminal state allows."""
+        if self.terminal is None:
+            return q
+        allowed = (self.rewards != -jnp.inf) | (self.R == 0)
+        return jnp.where(self.terminal[:, None] & allowed, 0, q)
+
+    def checks(self) -> list[Check]:
+        """The checks again, to find the words for a failure."""
+        audit = self.stored.audit(len(self.rewards))
+        return model_checks(self.stored, self.rewards, self.terminal, audit)
+
+
+@jax.jit
+def _audit(P: Transitions, R: Array, terminal: Array | None) -> tuple[Array | None, Array]:
+    # The barrier keeps XLA from slowly folding a pass over arrays that a caller closed over.
+    P, R = lax.optimization_barrier(P), lax.optimization_barrier(R)
+    audit = P.audit(len(R))
+    status = status_of(model_checks(P, R, terminal, audit))
+    if not isinstance(P, Dense):
+        return None, status
+    return jnp.where(jnp.abs(audit[0] - 1) < 0.5, 1 / audit[0], 0), status

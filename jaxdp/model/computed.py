@@ -1,0 +1,84 @@
+"""Transitions that a function computes each time they are needed."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.core.arrays import lookup
+from jaxdp.core.batching import chunk_bytes
+from jaxdp.core.tree import static
+from jaxdp.model.transitions import (
+    Fold,
+    Followed,
+    Terms,
+    Transitions,
+    audit_rows,
+    finish,
+    fold_last,
+)
+
+MOST_CHUNK_BYTES = 1 << 30
+
+
+class Computed(Transitions):
+    """`outcomes(state, action, *parameters)` gives one row. `actions[s]` restricts to a policy."""
+
+    parameters: tuple[Array, ...]
+    actions: Array | None
+    outcomes: Callable[..., tuple[Array, Array]] = static()
+    shape: tuple[int, int, int] = static()
+    parameter_rank: int = static(0)
+
+    @property
+    def width(self) -> int:
+        return self.shape[2]
+
+    def layout(self) -> tuple[tuple[int, ...], int, int]:
+        batch = self.parameters[0].shape[: -self.parameter_rank or None] if self.parameters else ()
+        return batch, self.shape[0], self.shape[1]
+
+    def astype(self, dtype: Any) -> Self:
+        return self  # the function was traced for these parameters
+
+    def row(self, state: Array, action: Array) -> tuple[Array, Array]:
+        action = action if self.actions is None else lookup(self.actions, state)
+        return self.outcomes(state.astype(jnp.int32), action.astype(jnp.int32), *self.parameters)
+
+    def audit(self, states: int) -> tuple[Array, Array, Array]:
+        return over_pairs(lambda s, a: audit_rows(*self.row(s, a), states), self.shape)
+
+    def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
+        def one_pair(state: Array, action: Array) -> list[Array]:
+            successors, p = self.row(state, action)
+            return finish(fold_last(p, terms(lookup(v, state), lookup(v, successors)), how), how)
+
+        return over_pairs(one_pair, self.shape)
+
+    def restrict(self, policy: Array) -> Transitions:
+        S, A, events = self.shape
+        if A == 1:
+            return self
+        if policy.ndim == 2:
+            return Followed(self, policy)
+        return self.replace(actions=policy, shape=(S, 1, events))
+
+
+def over_pairs(function: Callable[[Array, Array], Any], shape: tuple[int, int, int]) -> Any:
+    """`function(state, action)` for every pair, a chunk of states at a time, derivatives too."""
+    S, A, events = shape
+    actions = jnp.arange(A, dtype=jnp.int32)
+    count = -(-S // max(min(chunk_bytes(), MOST_CHUNK_BYTES) // (8 * A * events), 1))
+    size = -(-S // count)
+
+    @jax.checkpoint
+    def chunk(start: Array) -> Any:
+        states = jnp.minimum(start + jnp.arange(size, dtype=jnp.int32), S - 1)
+        return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(states, actions)
+
+    if count == 1:
+        return chunk(jnp.int32(0))
+    parts = lax.map(chunk, jnp.arange(count, dtype=jnp.int32) * size)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:S], parts)

@@ -1,0 +1,81 @@
+"""Transitions stored as the full array P[s, a, s']."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.arrays import contract, pick, total
+from jaxdp.core.rounding import mean_error
+from jaxdp.core.tree import static
+from jaxdp.model.transitions import Fold, Terms, Transitions, finish, fold_last
+
+FEW_ACTIONS = 32  # up to here a written-out mixture is twice as fast as a product
+
+
+class Dense(Transitions):
+    """`scale[s, a]` is one over the row's total, 0 for a row of nothing usable, or None for 1."""
+
+    P: Array
+    scale: Array | None = None
+    mixing_error: float = static(0.0)
+
+    @property
+    def width(self) -> int:
+        return self.P.shape[-1]
+
+    @property
+    def error(self) -> float:
+        return mean_error(self.width) + self.mixing_error
+
+    @property
+    def is_dense(self) -> bool:
+        return True
+
+    def layout(self) -> tuple[tuple[int, ...], int, int]:
+        return self.P.shape[:-3], self.P.shape[-3], self.P.shape[-2]
+
+    def audit(self, states: int) -> tuple[Array, Array, Array]:
+        row_total = contract("sat,t->sa", self.P, jnp.ones(states, self.P.dtype))
+        return row_total, self.P.min(-1) < 0, jnp.zeros(row_total.shape, bool)
+
+    def _scaled(self, table: Array) -> Array:
+        return table if self.scale is None else _times(self.scale, table)
+
+    def expect(self, v: Array) -> Array:
+        return self._scaled(contract("sat,t->sa", self.P, v))
+
+    def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
+        return finish(fold_last(self.P, terms(v[:, None, None], v), how), how)
+
+    def stay(self, states: int) -> Array:
+        return self._scaled(jnp.diagonal(self.P, axis1=0, axis2=2).T)
+
+    def row(self, state: Array, action: Array) -> tuple[Array, Array]:
+        return jnp.arange(self.width, dtype=jnp.int32), self.P[state, action]
+
+    def restrict(self, policy: Array) -> Transitions:
+        actions = self.P.shape[1]
+        if actions == 1:
+            return self
+        if policy.ndim == 1:
+            scale = None if self.scale is None else pick(self.scale, policy)[:, None]
+            rows = pick(self.P, policy)
+            return Dense((rows if scale is None else _times(scale, rows))[:, None])
+        weights = self._scaled(policy)
+        if actions <= FEW_ACTIONS:
+            rows = total([_times(weights[:, a, None], self.P[:, a]) for a in range(actions)])
+        else:
+            rows = contract("sa,sat->st", weights, self.P)
+        return Dense(rows[:, None], mixing_error=mean_error(actions))
+
+    def narrow(self) -> tuple[Transitions, Any]:
+        return self.astype(jnp.float32), jnp.float32
+
+    def as_matrix(self, states: int, dtype: Any) -> Array:
+        return self._scaled(self.P[:, 0])
+
+
+def _times(weight: Array, values: Array) -> Array:
+    """A product in which a weight of 0 hides the NaN of an ignored row."""
+    return jnp.where(weight > 0, weight * values, 0)

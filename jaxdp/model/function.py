@@ -1,0 +1,130 @@
+"""A model from a step function and an event distribution."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdp.core.arrays import sums
+from jaxdp.core.inputs import as_floats
+from jaxdp.core.tree import Tree, static
+from jaxdp.model.computed import Computed, over_pairs
+from jaxdp.model.mdp import MDP, refuse_oversize
+from jaxdp.model.transitions import normalised
+
+
+class Grid(Tree):
+    """Numbers the integer vectors whose entry i runs from 0 to `shape[i] - 1`, last entry fastest.
+
+    So `sol.v.reshape(grid.shape)` is indexed by the vector. An int shape makes scalar points.
+    """
+
+    shape: int | tuple[int, ...] = static()
+
+    @property
+    def size(self) -> int:
+        """The number of points."""
+        return self.shape if isinstance(self.shape, int) else math.prod(self.shape)
+
+    def point(self, index: ArrayLike) -> Array:
+        """The vector with this number; leading axes are kept."""
+        index = jnp.asarray(index)
+        if isinstance(self.shape, int):
+            return index
+        entries = []
+        for length in reversed(self.shape):
+            index, entry = (
+                jax.lax.div(index, index.dtype.type(length)),
+                jax.lax.rem(index, index.dtype.type(length)),
+            )
+            entries.append(entry)
+        return jnp.stack(entries[::-1], axis=-1)
+
+    def index(self, point: Any) -> Array:
+        """The number of a vector, or -1 if it is off the grid; leading axes are kept."""
+        point = jnp.asarray(point)
+        lengths = np.atleast_1d(self.shape)
+        entries = point[..., None] if isinstance(self.shape, int) else point
+        if entries.shape[-1:] != lengths.shape or not jnp.issubdtype(point.dtype, jnp.integer):
+            raise ValueError(
+                f"a point of the grid {self.shape} must be {len(lengths)} integers, "
+                f"not {point.dtype}{list(point.shape)}"
+            )
+        index, inside = jnp.int32(0), jnp.bool_(True)
+        for i, length in enumerate(lengths.tolist()):
+            index = index * length + entries[..., i].astype(jnp.int32)
+            inside &= (entries[..., i] >= 0) & (entries[..., i] < length)
+        return jnp.where(inside, index, -1)
+
+
+def from_function(
+    step: Callable[[Array, Array, Any], tuple[Any, ArrayLike]],
+    states: int | Sequence[int],
+    actions: int | Sequence[int],
+    events: Any,
+    probabilities: ArrayLike | Callable[[Array, Array], ArrayLike],
+    *,
+    allowed: Callable[[Array, Array], ArrayLike] | None = None,
+    terminal: Callable[[Array], ArrayLike] | None = None,
+) -> MDP:
+    """A model whose transitions are computed as they are needed, so memory is of order S x A.
+
+    The functions are written in JAX, for one state, action and event. They may close over
+    parameters, in which the model can be differentiated and vmapped.
+
+    Args:
+        step: `step(state, action, event) -> (next state, reward)`.
+        states: The shape of the `Grid` of states: an int for scalars, a tuple for vectors.
+        actions: The same for the actions.
+        events: An array with one event in each row.
+        probabilities: One for each event, or a function of (state, action) that gives them.
+        allowed: `allowed(state, action) -> bool`.
+        terminal: `terminal(state) -> bool`.
+    """
+    state_grid, action_grid = _grid(states, "states"), _grid(actions, "actions")
+    events = jnp.asarray(events)
+    shape = state_grid.size, action_grid.size, len(events)
+    refuse_oversize("the table of rewards", shape[:2], jnp.result_type(float).itemsize)
+
+    def outcomes(s: Array, a: Array) -> tuple[Array, Array, Array]:
+        state, action = state_grid.point(s), action_grid.point(a)
+        p = probabilities(state, action) if callable(probabilities) else probabilities
+        p = as_floats(p, "probabilities")
+        if p.shape != shape[2:]:
+            raise ValueError(f"{len(events)} events need as many probabilities, not {p.shape}")
+
+        def outcome(event: Array) -> tuple[Array, Array]:
+            following, reward = step(state, action, event)
+            return state_grid.index(following), as_floats(reward, "the reward")
+
+        successors, rewards = jax.vmap(outcome)(events)
+        return successors, p.astype(jnp.result_type(p, rewards)), rewards
+
+    def expected_reward(s: Array, a: Array) -> Array:
+        _, p, rewards = outcomes(s, a)
+        (mean,) = sums(normalised(p) * jnp.where((p > 0) | jnp.isfinite(rewards), rewards, 0))
+        if allowed is None:
+            return mean
+        return jnp.where(allowed(state_grid.point(s), action_grid.point(a)), mean, -jnp.inf)
+
+    zero = jnp.int32(0)
+    row, parameters = jax.closure_convert(lambda s, a: outcomes(s, a)[:2], zero, zero)
+    P = Computed(tuple(parameters), None, row, shape, parameters[0].ndim if parameters else 0)
+    R = jax.jit(lambda: over_pairs(expected_reward, shape))()
+    ends = terminal and jax.vmap(terminal)(state_grid.point(jnp.arange(state_grid.size)))
+    return MDP(P, R, terminal=ends)
+
+
+def _grid(shape: int | Sequence[int], name: str) -> Grid:
+    lengths = np.asarray(shape)
+    if lengths.ndim > 1 or lengths.dtype.kind not in "iu" or not lengths.size or lengths.min() < 1:
+        raise ValueError(f"{name} must be a positive int or a tuple of them, not {shape!r}")
+    grid = Grid(tuple(lengths.tolist()) if lengths.ndim else int(lengths))
+    if grid.size > np.iinfo(np.int32).max:
+        raise ValueError(f"{grid.size:,} {name} are more than the limit of 2**31 - 1")
+    return grid

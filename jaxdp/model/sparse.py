@@ -1,0 +1,190 @@
+"""Transitions stored as a short list of successors for each state and action."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdp.core.arrays import lookup, pick
+from jaxdp.core.inputs import as_floats, as_indices
+from jaxdp.core.rounding import mean_error
+from jaxdp.core.tree import Tree, static
+from jaxdp.model.transitions import (
+    Fold,
+    Followed,
+    Terms,
+    Transitions,
+    audit_rows,
+    finish,
+    fold_last,
+    fold_listed,
+    weighted,
+)
+
+FEW_SUCCESSORS = 8  # up to here the sum over successors is written out
+SPILL_WIDTH = 32
+SPILL_COST = 2  # of an entry in the spill, relative to one in the padded arrays
+
+
+class Spill(Tree):
+    """The ends of a few long rows, cut into pieces: piece i belongs to (states[i], actions[i])."""
+
+    states: Array
+    actions: Array
+    successors: Array
+    probabilities: Array
+    most_pieces: int = static()
+
+
+class Sparse(Transitions):
+    """In place of P: action a in state s leads to `successors[s, a, k]` with `probabilities[s, a, k]`.
+
+    Pad short rows with probability 0. Repeated successors add up.
+    """
+
+    successors: Array
+    probabilities: Array
+    spill: Spill | None = None
+
+    def __init__(
+        self, successors: ArrayLike, probabilities: ArrayLike, spill: Spill | None = None
+    ) -> None:
+        successors = as_indices(successors, "successors")
+        probabilities = as_floats(probabilities, "probabilities")
+        if successors.ndim < 3 or successors.shape != probabilities.shape or not successors.size:
+            raise ValueError(
+                "successors and probabilities must both have shape [S, A, K], not "
+                f"{successors.shape} and {probabilities.shape}"
+            )
+        vars(self).update(successors=successors, probabilities=probabilities, spill=spill)
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> "Sparse":
+        """From a SciPy matrix whose row `s * A + a` is P[s, a], or a list of A matrices [s, s']."""
+        if isinstance(matrix, list | tuple) or getattr(matrix, "dtype", None) == np.dtype(object):
+            blocks = [scipy.sparse.csr_array(block) for block in matrix]
+            S = blocks[0].shape[1]
+            for action, block in enumerate(blocks):
+                if block.shape != (S, S):
+                    raise ValueError(f"action {action}'s matrix is {block.shape}, not {(S, S)}")
+            matrix = scipy.sparse.vstack(blocks, "csr")[
+                np.arange(S * len(blocks)).reshape(-1, S).T.ravel()
+            ]
+        rows = scipy.sparse.csr_array(matrix)
+        pairs, S = rows.shape
+        if not S or pairs % S:
+            raise ValueError(
+                f"a matrix with {S} columns needs a multiple of {S} rows, one for each state and "
+                f"action, not {pairs}; for a list of some pairs use jaxdp.from_pairs"
+            )
+        return _padded(rows, S, pairs // S)
+
+    @property
+    def width(self) -> int:
+        extra = self.spill.most_pieces * SPILL_WIDTH if self.spill else 0
+        return self.successors.shape[-1] + extra
+
+    @property
+    def error(self) -> float:
+        # A row's pieces are added one by one, so their errors are not trusted to cancel.
+        extra = mean_error(SPILL_WIDTH) + self.spill.most_pieces if self.spill else 0
+        return mean_error(self.successors.shape[-1]) + extra
+
+    def layout(self) -> tuple[tuple[int, ...], int, int]:
+        *batch, S, A, _ = self.successors.shape
+        return tuple(batch), S, A
+
+    def audit(self, states: int) -> tuple[Array, Array, Array]:
+        row_total, negative, stray = audit_rows(self.successors, self.probabilities, states)
+        if spill := self.spill:
+            more = audit_rows(spill.successors, spill.probabilities, states)
+            at = spill.states, spill.actions
+            return (
+                row_total.at[at].add(more[0]),
+                negative.at[at].max(more[1]),
+                stray.at[at].max(more[2]),
+            )
+        return row_total, negative, stray
+
+    def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
+        successors, p = self.successors, self.probabilities
+        if p.shape[-1] <= FEW_SUCCESSORS:
+            outcomes = [
+                weighted(p[..., k], terms(v[:, None], lookup(v, successors[..., k])), how)
+                for k in range(p.shape[-1])
+            ]
+            combined = fold_listed(outcomes, how)
+        else:
+            combined = fold_last(p, terms(v[:, None, None], lookup(v, successors)), how)
+        if spill := self.spill:
+            values = terms(lookup(v, spill.states)[:, None], lookup(v, spill.successors))
+            pieces = fold_last(spill.probabilities, values, how)
+            places = [table.at[spill.states, spill.actions] for table in combined]
+            combined = [
+                place.max(piece) if how == "max" else place.add(piece)
+                for place, piece in zip(places, pieces, strict=True)
+            ]
+        return finish(combined, how)
+
+    def row(self, state: Array, action: Array) -> tuple[Array, Array]:
+        successors, p = self.successors[state, action], self.probabilities[state, action]
+        if spill := self.spill:
+            own = (spill.states == state) & (spill.actions == action)
+            (pieces,) = jnp.nonzero(own, size=spill.most_pieces)
+            used = jnp.arange(spill.most_pieces) < own.sum()
+            successors = jnp.append(successors, spill.successors[pieces])
+            p = jnp.append(p, jnp.where(used[:, None], spill.probabilities[pieces], 0))
+        return successors, p
+
+    def restrict(self, policy: Array) -> Transitions:
+        if self.successors.shape[1] == 1:
+            return self
+        if policy.ndim == 2:
+            return Followed(self, policy)
+        if spill := self.spill:
+            chosen = lookup(policy, spill.states) == spill.actions
+            spill = spill.replace(
+                actions=jnp.zeros_like(spill.actions),
+                probabilities=jnp.where(chosen[:, None], spill.probabilities, 0),
+            )
+        return self.replace(
+            successors=pick(self.successors, policy)[:, None],
+            probabilities=pick(self.probabilities, policy)[:, None],
+            spill=spill,
+        )
+
+    def sole_successor(self) -> Array | None:
+        return self.successors[:, 0, 0] if self.width == 1 else None
+
+
+def _padded(rows: scipy.sparse.csr_array, S: int, A: int) -> Sparse:
+    """Pad the rows to the width that costs least, and spill what is longer."""
+    lengths = np.diff(rows.indptr)
+    widths = np.unique(np.maximum(lengths, 1))
+    counts = np.bincount(lengths)[widths] if lengths.any() else np.ones(1)
+    longer = counts[::-1].cumsum()[::-1] - counts
+    beyond = (counts * widths)[::-1].cumsum()[::-1] - counts * widths - longer * widths
+    K = int(widths[np.argmin(S * A * widths + SPILL_COST * (beyond + longer * SPILL_WIDTH))])
+
+    def block(starts: Any, ends: Any, width: int) -> tuple[Any, Any]:
+        used = np.arange(width) < (ends - starts)[:, None]
+        entries = (starts[:, None] + np.arange(width, dtype=starts.dtype))[used]
+        successors = np.zeros(used.shape, rows.indices.dtype)
+        probabilities = np.zeros(used.shape, rows.dtype)
+        successors[used], probabilities[used] = rows.indices[entries], rows.data[entries]
+        return successors, probabilities
+
+    spill = None
+    pieces = -(-np.maximum(lengths - K, 0) // SPILL_WIDTH)
+    if pieces.any():
+        pair = np.repeat(np.arange(S * A), pieces)
+        place = np.arange(len(pair)) - (pieces.cumsum() - pieces)[pair]
+        starts = rows.indptr[pair] + K + SPILL_WIDTH * place
+        successors, probabilities = block(starts, rows.indptr[pair + 1], SPILL_WIDTH)
+        indices = (as_indices(x, "successors") for x in (pair // A, pair % A, successors))
+        spill = Spill(*indices, as_floats(probabilities, "probabilities"), int(pieces.max()))
+    successors, probabilities = block(rows.indptr[:-1], rows.indptr[1:], K)
+    return Sparse(successors.reshape(S, A, K), probabilities.reshape(S, A, K), spill)

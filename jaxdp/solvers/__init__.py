@@ -1,0 +1,1 @@
+"""From a Bellman equation to a certified, differentiable `Solution`."""

@@ -1,0 +1,208 @@
+"""Finite horizons: the same backup, scanned from the last step to the first."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdp.core.arrays import best, extremes, magnitude
+from jaxdp.core.batching import in_chunks
+from jaxdp.core.calculus import nan_derivatives, partial_jvp, spoiled, stand_in
+from jaxdp.core.control import varying
+from jaxdp.core.rounding import roundoff
+from jaxdp.core.status import Check, Status, first_failure, raise_for, status_if, status_of
+from jaxdp.core.tree import Tree, is_concrete, static
+from jaxdp.equation.choice import as_actions, logarithm, soften, weigh
+from jaxdp.equation.problem import action_values
+from jaxdp.model.checks import as_values, value_checks
+from jaxdp.model.mdp import MDP, refuse_oversize
+from jaxdp.solvers.request import Scalars, count
+from jaxdp.solvers.solution import Solution
+from jaxdp.solvers.stages import Stages
+
+WORST_BOUND = 0.02  # of the size of the values; worst-case rounding grows with the horizon
+
+
+def backward_induction(
+    mdp: MDP,
+    horizon: int,
+    gamma: ArrayLike = 1.0,
+    *,
+    final_value: ArrayLike | None = None,
+    temperature: ArrayLike | None = None,
+    policy: ArrayLike | None = None,
+    rewards: ArrayLike | None = None,
+    transitions: Any = None,
+    first_only: bool = False,
+    keep_q: bool = False,
+) -> Solution:
+    """Solve `horizon` steps: `.v` is `[T + 1, S]`, and `.policy` is `[T, S]`.
+
+    Args:
+        final_value: The value of ending in each state, 0 by default; -inf rules a state out.
+        policy: Evaluate this policy instead: int `[S]` or `[T, S]`, float `[S, A]` or `[T, S, A]`.
+        rewards: `[T, S, A]`, in place of the model's; what the model forbids stays forbidden.
+        transitions: In place of the model's P, with a leading axis of T.
+        first_only: Return step 0 alone, with no axis of time, and store no other step.
+        keep_q: Also return `.q`, `[T, S, A]`. A temperature or `first_only` implies this.
+    """
+    stages, scalars = (
+        Stages.of(mdp, count(horizon, "horizon", 0), policy, rewards, transitions),
+        Scalars.of(gamma, temperature),
+    )
+    (S, A), dtype = stages.model.rewards.shape, stages.model.rewards.dtype
+    final = None if final_value is None else as_values(final_value, S, "final_value")
+    if first_only and not stages.steps:
+        raise ValueError("first_only needs a horizon of 1 or more")
+    keep_q = keep_q or first_only or scalars.temperature is not None
+    steps = 1 if first_only else stages.steps + 1
+    refuse_oversize("the solution (see first_only=)", (steps, S, 1 + A * keep_q), dtype.itemsize)
+    rules_out = final is not None and not (is_concrete(final) and _all_finite(final))
+    job = Induction(
+        stages, scalars.replace(is_one=False), final, rules_out, bool(first_only), bool(keep_q)
+    )
+    solution = _solve(job)
+    raise_for(solution.status, job, lambda: stages.checks() + job.checks())
+    return solution
+
+
+def _all_finite(values: Array) -> bool:
+    with jax.ensure_compile_time_eval():
+        return bool(jnp.isfinite(values).all())
+
+
+class Induction(Tree):
+    """One call of `backward_induction`."""
+
+    stages: Stages
+    scalars: Scalars
+    final: Array | None
+    rules_out: bool = static()
+    first_only: bool = static()
+    keep_q: bool = static()
+
+    def checks(self) -> list[Check]:
+        """The rules for what isn't in the stages."""
+        final = self.final
+        rules = [] if final is None else value_checks(self.stages.model.ended(final), "final_value")
+        return self.scalars.checks() + rules
+
+
+@jax.jit
+def _solve(job: Induction) -> Solution:
+    status = first_failure(job.stages.status(), status_of(job.checks()))
+    values, policy, bound, size = _in_chunks(job)
+    status = first_failure(
+        status,
+        status_if(~jnp.isfinite(size + bound), Status.OVERFLOW),
+        status_if(bound > WORST_BOUND * size, Status.PRECISION),
+    )
+    ok = status == 0
+    v, q, mixed = spoiled(nan_derivatives(values, ok), ok)
+    bound = jnp.where(ok | (status == Status.PRECISION), bound, jnp.inf)
+    iterations = jnp.int32(job.stages.steps)
+    return Solution(
+        v, q, jnp.where(ok, policy, -1), bound, 4 * bound, status, iterations, mixed=mixed
+    )
+
+
+@jax.custom_jvp
+def _in_chunks(job: Induction) -> Any:
+    R = job.stages.model.rewards
+    return in_chunks(_induct, 2 * R.size * R.dtype.itemsize, shares=True)(job)
+
+
+_in_chunks.defjvp(
+    lambda job, tangent: partial_jvp(_induct, job[0], tangent[0]), symbolic_zeros=True
+)
+
+
+@jax.jit
+def _induct(job: Induction) -> Any:
+    """(v, q, probs and log_probs), the policy, the error bound and the size of the values.
+
+    As elsewhere, v = w + level, so that long horizons don't pile up rounding in w.
+    """
+    stages, model, T = job.stages, job.stages.model, job.stages.steps
+    discount, dtype = job.scalars.problem(model).discount, model.rewards.dtype
+    final = (
+        jnp.zeros(len(model.rewards), dtype)
+        if job.final is None
+        else model.ended(job.final.astype(dtype))
+    )
+
+    def span(values: Array) -> list[Array]:
+        values = lax.stop_gradient(values)
+        return extremes(jnp.where(values == -jnp.inf, 0, values) if job.rules_out else values)
+
+    def step(state: tuple[Array, Array, Array], t: Array, keep: bool) -> Any:
+        w, level, size = state
+        model, policy = stages.at(t)
+        problem = job.scalars.problem(model)
+        excess = stand_in(jnp.zeros_like(problem.R), problem.P.expect(jnp.ones_like(w)))
+        q = action_values(problem, w, job.rules_out) + discount.gamma * level * excess
+        level, mixed = discount.gamma * level, None
+        if policy is not None:
+            value, actions = (
+                weigh(q, policy, problem.temperature),
+                as_actions(lax.stop_gradient(policy)),
+            )
+            problem = problem.follow(policy, problem.temperature)
+            mixed = (policy, logarithm(policy)) if policy.ndim == 2 else None
+        elif problem.temperature is not None:
+            value, log_probs = soften(q, problem.temperature)
+            actions, mixed = as_actions(lax.stop_gradient(q)), (jnp.exp(log_probs), log_probs)
+        else:
+            value, actions = best(q)
+        bottom, top = span(value)
+        shift = jnp.clip(0, bottom, top)
+        reach = jnp.maximum(-bottom, top)
+        error = lax.stop_gradient(
+            problem.noise(size, reach + size) + discount.error * (abs(level) + size)
+        )
+        full = jnp.maximum(abs(bottom + level), abs(top + level))
+        state = value - shift, level + shift, jnp.maximum(shift - bottom, top - shift)
+        tables = (value, actions, q if job.keep_q else None, mixed, level) if keep else None
+        return state, (tables, jnp.stack([shift, error, lax.stop_gradient(full)]))
+
+    bottom, top = span(final)
+    state = final, jnp.zeros((), dtype), jnp.maximum(-bottom, top)
+    rest = jax.checkpoint(functools.partial(step, keep=not job.first_only), prevent_cse=False)
+    times = jnp.arange(job.first_only, T)
+    state, (tables, numbers) = lax.scan(rest, varying(state, job), times, reverse=True)
+    if job.first_only:
+        tables, first = jax.tree.map(lambda x: x[None], step(state, jnp.int32(0), True)[1])
+        numbers = jnp.concatenate([first, numbers])
+
+    value, actions, q, mixed, rough_level = tables
+    shifts, errors, sizes = numbers.T
+    depth = math.ceil(math.log2(max(T, 1)))
+    errors += (3 * depth + 4) * roundoff(dtype) * abs(shifts)
+    later = jnp.append(shifts[1:], 0)[:T] * discount.gamma
+    levels, errors = _discounted_tails(jnp.stack([later, errors]), discount.delta, depth)
+    level = stand_in(lax.stop_gradient(levels[: len(value)]), rough_level)
+    size = jnp.maximum(magnitude(jnp.append(sizes, 0)), jnp.maximum(-bottom, top))
+    bound = magnitude(jnp.append(errors, 0)) + 2 * roundoff(dtype) * size
+    v = model.ended(value + level[:, None])
+    q = None if q is None else model.ended_q(q + level[:, None, None])
+    if job.first_only:
+        return *jax.tree.map(lambda x: x[0], ((v, q, mixed), actions)), *lax.stop_gradient(
+            (bound, size)
+        )
+    return (jnp.concatenate([v, final[None]]), q, mixed), actions, *lax.stop_gradient((bound, size))
+
+
+def _discounted_tails(terms: Array, delta: Array, depth: int) -> Array:
+    """sum_k gamma^k terms[:, t + k], in pairs: one by one, a million float32 steps lose 1%."""
+    terms, steps = lax.stop_gradient(terms), jnp.arange(terms.shape[1])
+
+    def double(k: Array, tails: Array) -> Array:
+        stride = 1 << k
+        later = tails.at[:, steps + stride].get(mode="fill", fill_value=0)
+        return tails + jnp.exp(stride.astype(tails.dtype) * jnp.log1p(-delta)) * later
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(depth), double, terms) if depth else terms

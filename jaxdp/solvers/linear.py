@@ -1,0 +1,150 @@
+"""Solving a policy's system by the cheapest means that works.
+
+Sweeps come first, because they are safe and on a fast-mixing chain nothing beats them. When they
+slow down BiCGSTAB takes over. When that has cost as much as a direct solve would, the direct solve
+is made, and is preferred from then on.
+"""
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.batching import in_chunks
+from jaxdp.core.control import repeat, when
+from jaxdp.core.rounding import default_tolerance, roundoff
+from jaxdp.solvers.direct import direct_cost, solve_directly
+from jaxdp.solvers.iterative import Attempt, bicgstab, sweeps
+from jaxdp.solvers.system import System
+
+FEW_STATES = 24  # up to here a direct solve is always the cheapest
+SLOW = 0.3  # sweeps are slow when a block of them leaves more than this of the residual
+KRYLOV_BUDGET = 32  # with fewer products to spend, BiCGSTAB is not worth starting
+MOST_BUDGET = 1 << 16
+
+
+class Means(enum.IntEnum):
+    """What to try on the next system."""
+
+    ANY = 0
+    SWEEPS = 1
+    DIRECT = 2
+
+
+class Effort(NamedTuple):
+    """How many products the next solve may spend, and on what."""
+
+    budget: Array
+    means: Array
+
+
+class Correction(NamedTuple):
+    """An approximate solution, the norm of its residual, and what to try next."""
+
+    x: Array
+    left: Array
+    means: Array
+
+
+@jax.jit
+def approximate(system: System, b: Array, target: Array, effort: Effort) -> Correction:
+    """Solve until the residual is within `target`, or the budget is spent."""
+    S, cost = len(b), direct_cost(system)
+
+    def directly(old: Correction) -> Correction:
+        x = solve_directly(system, b)
+        solved = jnp.isfinite(x).all()
+        means = jnp.where(solved, jnp.int32(Means.DIRECT), jnp.int32(Means.SWEEPS))
+        return Correction(jnp.where(solved, x, old.x), jnp.where(solved, 0, old.left), means)
+
+    if S <= FEW_STATES:
+        return directly(
+            Correction(system.from_sweeps(system.to_sweeps(b)), system.norm(b), effort.means)
+        )
+    if cost is None:
+        return _iterate_in_chunks(system, b, target, effort)
+    affordable = effort.budget >= cost
+    preferred = affordable & (effort.means == Means.DIRECT)
+    budget = jnp.where(preferred, 0, jnp.minimum(effort.budget, cost))
+    result = _iterate_in_chunks(system, b, target, Effort(budget, effort.means))
+    return when(preferred | (affordable & (result.left > target)), directly, result)
+
+
+def _iterate_in_chunks(system: System, b: Array, target: Array, effort: Effort) -> Correction:
+    workspace = 4 * len(b) * (system.chain.is_dense * len(b) + 24)
+    return in_chunks(_iterate, workspace)(system, b, target, effort)
+
+
+@jax.jit
+def _iterate(system: System, b: Array, target: Array, effort: Effort) -> Correction:
+    size = system.norm(b)
+    size = jnp.where(size > 0, size, 1)
+    narrow = system.narrow()
+    rhs = narrow.to_sweeps((b / size).astype(narrow.dtype))
+    wanted = (target / size).astype(narrow.dtype)
+    reachable = jnp.maximum(wanted, 32 * roundoff(narrow.dtype))
+
+    may_switch = (effort.means != Means.SWEEPS) & (effort.budget >= KRYLOV_BUDGET)
+    slowest = jnp.where(may_switch, SLOW, jnp.inf).astype(narrow.dtype)
+    swept = sweeps(narrow, rhs, reachable, effort.budget, slowest)
+    switch = may_switch & (swept.left > reachable) & (swept.spent < effort.budget)
+
+    def accelerate(start: Attempt) -> Attempt:
+        return bicgstab(narrow, rhs, start, reachable, jnp.where(switch, effort.budget, 0))
+
+    x, left, _ = when(switch, accelerate, swept)
+    in_vain = switch & (left > jnp.maximum(reachable, swept.left / 2))
+    means = jnp.where(in_vain, jnp.int32(Means.SWEEPS), jnp.int32(Means.ANY))
+    left = jnp.where(left <= reachable, jnp.minimum(left, wanted), left)
+    return Correction(size * system.from_sweeps(x.astype(b.dtype)), size * left, means)
+
+
+def solve_exactly(system: System, b: Array, needed: Array | bool = True) -> tuple[Array, Array]:
+    """The solution to about the precision of b, and whether its true residual confirms that."""
+    workspace = b.dtype.itemsize * len(b) * (system.chain.is_dense * 2 * len(b) + 24)
+    return in_chunks(_refine, workspace)(system, b, jnp.asarray(needed))
+
+
+class _Refinement(NamedTuple):
+    x: Array
+    residual: Array
+    left: Array
+    effort: Effort
+    idle: Array
+
+
+@jax.jit
+def _refine(system: System, b: Array, needed: Array) -> tuple[Array, Array]:
+    system, u, start = system.compact(), roundoff(b.dtype), system.norm(b)
+
+    def size(x: Array) -> Array:
+        return system.norm(jnp.where(system.moving, x, 0)) + start
+
+    def passable(state: _Refinement) -> Array:
+        rounding = 8 * (system.chain.error + 4) * u * size(state.x)
+        return state.left <= jnp.maximum(rounding, default_tolerance(b.dtype) / 16 * start)
+
+    def aim(state: _Refinement) -> Array:
+        return max(4 * u, 1e-14) * size(state.x)
+
+    def going(state: _Refinement) -> Array:
+        patience = jnp.where(passable(state), 1, 12)
+        return needed & (state.left > aim(state)) & (state.idle < patience)
+
+    def improve(state: _Refinement) -> _Refinement:
+        step = approximate(system, state.residual, aim(state) / 2, state.effort)
+        x = state.x + step.x
+        residual = system.residual(x, b)
+        left = system.norm(residual)
+        progress = left < jnp.where(passable(state), 0.5, 0.99) * state.left
+        misled = step.left < left / 16  # float32 can't see this system's slow modes
+        means = jnp.where(misled & ~progress, jnp.int32(Means.DIRECT), step.means)
+        effort = Effort(jnp.minimum(2 * state.effort.budget, MOST_BUDGET), means)
+        return _Refinement(x, residual, left, effort, jnp.where(progress, 0, state.idle + 1))
+
+    first = Effort(jnp.int32(256), jnp.int32(Means.ANY))
+    state = repeat(going, improve, _Refinement(jnp.zeros_like(b), b, start, first, jnp.int32(0)))
+    # A small residual says little of x once the condition number nears 1 / u.
+    return state.x, passable(state) & (u * size(state.x) <= 0.01 * start) & jnp.isfinite(start)
