@@ -1,5 +1,6 @@
 """Exact dynamic programming for finite MDPs on JAX."""
 
+from jaxdp import plot, problems
 from jaxdp.analysis.simulation import Trajectory, simulate
 from jaxdp.analysis.visits import occupancy, stationary
 from jaxdp.core.status import ConvergenceError, Status
@@ -35,8 +36,10 @@ __all__ = [
     "from_function",
     "greedy",
     "occupancy",
+    "plot",
     "policy_evaluation",
     "policy_iteration",
+    "problems",
     "q_values",
     "simulate",
     "solve",
