@@ -1,0 +1,1 @@
+"""Time jaxdp beside its peers, with every answer checked. Run `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""The cases. Each module has `cases(options)`, and a docstring that heads its table."""
