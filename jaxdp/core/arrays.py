@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+MANY_COLUMNS = 32  # from here on a row is worth vectorising; a power of two
 BLOCK = 64  # long sums go in blocks of this many terms, which keeps their rounding small
 
 
@@ -24,6 +25,14 @@ def contract(subscripts: str, *operands: Array) -> Array:
 def lookup(values: Array, index: Array) -> Array:
     """`values[index]`, without the cost of negative indices. Stray ones are clamped."""
     return values.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def stored(values: Array) -> Array:
+    """The same values, which XLA will compute once, not again at every place that looks one up.
+
+    Its CPU backend fuses through barriers, but not through a division.
+    """
+    return values / lax.optimization_barrier(jnp.ones((), values.dtype))
 
 
 def pick(table: Array, actions: Array) -> Array:
@@ -46,11 +55,13 @@ def sums(*arrays: Array) -> list[Array]:
     """The sums over the last axis of several arrays."""
     terms = jnp.broadcast_arrays(*arrays)
     *shape, count = terms[0].shape
-    if count > 2 * BLOCK:
-        padding = [(0, 0)] * len(shape) + [(0, -count % BLOCK)]
-        terms = [jnp.pad(term, padding).reshape(*shape, -1, BLOCK) for term in terms]
-        return sums(*reduce_together(terms, lax.add, 0))
-    return reduce_together(terms, lax.add, 0)
+    if count <= 2 * BLOCK or len(terms) == 1:  # XLA puts a lone sum in blocks by itself
+        return reduce_together(terms, lax.add, 0)
+    # Blocks that don't divide the length would split the fusion, and copy the terms.
+    block = max(n for n in range(1, 2 * BLOCK + 1) if count % n == 0)
+    if block < 8:
+        return [sums(term)[0] for term in terms]
+    return sums(*reduce_together([x.reshape(*shape, -1, block) for x in terms], lax.add, 0))
 
 
 @sums.defjvp
@@ -58,32 +69,83 @@ def _sums_jvp(arrays: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
     return sums(*arrays), [tangent.sum(-1) for tangent in jnp.broadcast_arrays(*tangents)]
 
 
+def _ordered(bits: Array) -> Array:
+    """Between a float's bits and an integer of the same rank, either way. NaN ranks outermost."""
+    return bits ^ ((bits >> (8 * bits.dtype.itemsize - 1)) & np.iinfo(bits.dtype).max)
+
+
+def _rank(x: Array) -> Array:
+    """Integers in the order of x. LLVM vectorises a maximum of integers, but not of floats."""
+    return _ordered(lax.bitcast_convert_type(lax.stop_gradient(x), f"int{8 * x.dtype.itemsize}"))
+
+
+def _unrank(rank: Array, dtype: Any) -> Array:
+    return lax.bitcast_convert_type(_ordered(rank), dtype)
+
+
+def _greatest(*ranks: Array) -> list[Array]:
+    return reduce_together(ranks, lax.max, np.iinfo(ranks[0].dtype).min)
+
+
 def extremes(*vectors: Array) -> list[Array]:
-    """The least and the greatest entry of each vector, in that order. NaN gives -inf and inf."""
-    signed = [jnp.where(jnp.isnan(x), jnp.inf, side) for x in vectors for side in (-x, x)]
-    tops = reduce_together(signed, lambda a, b: lax.select(a > b, a, b), -np.inf)
-    return [top if i % 2 else -top for i, top in enumerate(tops)]
+    """The least and the greatest entry of each vector. Unlike `jnp.max`, it never drops a NaN."""
+    ranks = _greatest(*(side for x in vectors for side in (~_rank(x), _rank(x))))
+    return [_unrank(rank if i % 2 else ~rank, vectors[0].dtype) for i, rank in enumerate(ranks)]
 
 
 def magnitude(vector: Array) -> Array:
-    """The greatest absolute value; inf where there is a NaN, which `jnp.max` may drop."""
+    """The greatest absolute value."""
     low, high = extremes(vector)
     return jnp.maximum(-low, high)
 
 
+def any_of(*flags: Array) -> list[Array]:
+    """Whether each array has a true entry, in one pass."""
+    vectors = [x.ravel().astype(jnp.int32) for x in flags]
+    return [count > 0 for count in _greatest(*vectors)]
+
+
+def scrambled(count: int) -> Array:
+    """Fixed numbers from 0 to 65535, in no pattern."""
+    mixed = jnp.arange(1, count + 1, dtype=jnp.uint32) * jnp.uint32(2654435761)
+    return (((mixed ^ (mixed >> 15)) * jnp.uint32(2246822519)) >> 16).astype(jnp.int32)
+
+
+def first_true(table: Array) -> Array:
+    """The first true place of each row, or the last place if there is none."""
+    places = lax.broadcasted_iota(jnp.int32, table.shape, 1)
+    last = table.shape[1] - 1
+    # A second operand keeps the reduction fused; the barrier keeps XLA from dropping it.
+    first, _ = lax.optimization_barrier(_greatest(-jnp.where(table, places, last), places))
+    return -first
+
+
 @jax.custom_jvp
-def best(table: Array) -> tuple[Array, Array]:
-    """The greatest entry of each row, and the first place where it stands."""
-    if table.shape[1] == 1:
-        return table[:, 0], jnp.zeros(len(table), jnp.int32)
+def best(table: Array, shuffle: Array | None = None) -> tuple[Array, Array]:
+    """The greatest entry of each row, and its first place; or any, which `shuffle[row]` varies."""
+    rows, columns = table.shape
+    if columns == 1:
+        return table[:, 0], jnp.zeros(rows, jnp.int32)
+    if columns >= MANY_COLUMNS:
+        rank = _rank(table)
+        if shuffle is not None and table.dtype.itemsize == 8 and columns <= 4096:
+            # Doubles can spare their last bits for the place, which saves a pass. It is then that
+            # of an entry within 1e-12 of the greatest.
+            low = (1 << (columns - 1).bit_length()) - 1
+            top, packed = _greatest(rank, (rank & ~low) | jnp.arange(columns, dtype=rank.dtype))
+            return _unrank(top, table.dtype), (packed & low).astype(jnp.int32)
+        top, _ = lax.optimization_barrier(_greatest(rank, ~rank))
+        return _unrank(top, table.dtype), first_true(rank == top[:, None])
 
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
         return lax.select(first, a[0], b[0]), lax.select(first, a[1], b[1])
 
-    places = lax.broadcasted_iota(jnp.int32, table.shape, 1)
-    start = np.array(-np.inf, table.dtype), np.int32(table.shape[1] - 1)
-    return lax.reduce((table, places), start, better, (1,))
+    shuffle = jnp.zeros(rows, jnp.int32) if shuffle is None else shuffle & (MANY_COLUMNS - 1)
+    order = jnp.arange(columns, dtype=jnp.int32) ^ shuffle[:, None]
+    start = np.array(-np.inf, table.dtype), np.int32(MANY_COLUMNS)
+    top, first = lax.reduce((table, order), start, better, (1,))
+    return top, jnp.minimum(first ^ shuffle, columns - 1)
 
 
 @best.defjvp

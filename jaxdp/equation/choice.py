@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.arrays import best, pick, sums
+from jaxdp.core.arrays import best, first_true, pick, sums
 from jaxdp.core.rounding import mean_error
 
 
-def choose(q: Array, temperature: Array | None) -> tuple[Array, Array]:
-    """Each state's best value, and the policy that attains it."""
+def choose(
+    q: Array, temperature: Array | None, shuffle: Array | None = None
+) -> tuple[Array, Array]:
+    """Each state's best value, and a policy that attains it."""
     if temperature is None:
-        return best(q)
+        return best(q, shuffle)
     value, log_probs = soften(q, temperature)
     return value, jnp.exp(log_probs)
 
@@ -56,10 +58,9 @@ def logarithm(probs: Array) -> Array:
     return jnp.where(probs > 0, jnp.log(jnp.where(probs > 0, probs, 1)), -jnp.inf)
 
 
-def break_ties(q: Array, slack: Array | float, current: Array | None = None) -> Array:
-    """A best action, to within `slack`: the current one if it will do, else the first."""
-    good_enough = best(q)[0] - slack
-    first = best(jnp.minimum(q, good_enough[:, None]))[1]
+def break_ties(q: Array, good_enough: Array, current: Array | None = None) -> Array:
+    """An action whose value is good enough: the current one if it will do, else the first."""
+    first = first_true(q >= good_enough[:, None])
     if current is None:
         return first
     return jnp.where(pick(q, current) >= good_enough, current, first)

@@ -71,17 +71,30 @@ def reduced(problem: Problem, layout: Layout) -> Problem:
     return problem.replace(R=R, ending=ending)
 
 
-def sure_to_stop(problem: Problem, layout: Layout, wish: Array | None) -> Decision:
-    """A decision that stops for certain, and follows the policy `wish` wherever that does."""
+def unreduced(given: Problem, problem: Problem, layout: Layout) -> Problem:
+    """The model as it is, except that doomed states aren't waited for, nor absorbing ones paid."""
+    assert problem.ending is not None
+    R = given.R
+    if given.temperature is not None:  # one action earns no entropy
+        only = jnp.arange(R.shape[1]) == jnp.argmax(layout.free, axis=1)[:, None]
+        R = jnp.where(layout.free & ~only, -jnp.inf, R)
+    ending = problem.ending.replace(component=None, cost=jnp.zeros_like(problem.ending.cost))
+    return given.replace(R=R, ending=ending)
+
+
+def sure_to_stop(problem: Problem, layout: Layout, wish: Decision, repair: bool) -> Decision:
+    """A decision that stops for certain. With `repair` it keeps the wish wherever that does."""
     R, stops, policy = problem.R, layout.may_stop, layout.way_out
-    if wish is not None:
-        usable = (as_probs(wish, R) > 0) & problem.is_total
-        ends = approach(problem.P, usable, stops, R.dtype)[0] & ~(usable & (-jnp.inf == R)).any(1)
-        keep = ends | ~jnp.asarray(problem.is_total)
-        if wish.ndim == 2:
-            keep, policy = keep[:, None], as_probs(policy, R)
-        policy = jnp.where(keep, wish, policy)
-    return Decision(policy, jnp.arange(len(R), dtype=jnp.int32), stops)
+    keep = jnp.broadcast_to(~jnp.asarray(problem.is_total), len(R))
+    if repair:
+        taken = (as_probs(wish.policy, R) > 0) & problem.is_total
+        usable = taken & ~(taken & (R == -jnp.inf)).any(1, keepdims=True)
+        keep |= approach(problem.P, usable, stops, R.dtype)[0]
+    if wish.policy.ndim == 2:
+        keep, policy = keep[:, None], as_probs(policy, R)
+    return Decision(
+        jnp.where(keep, wish.policy, policy), jnp.arange(len(R), dtype=jnp.int32), stops
+    )
 
 
 def steered(problem: Problem, layout: Layout, decision: Decision) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.arrays import best, lookup
+from jaxdp.core.arrays import any_of, best, lookup, pick
 from jaxdp.core.control import until_stable
 from jaxdp.model.transitions import Transitions
 
@@ -24,24 +24,25 @@ def closed_part(leaks: Callable[[Array], Array], states: Array, wanted: Array) -
 
     def prune(inside: Array) -> tuple[Array, Array]:
         kept = inside & ~leaks(~inside)
-        return kept, (kept != inside).any() & (kept & wanted).any()
+        changed, hopeful = any_of(kept != inside, kept & wanted)
+        return kept, changed & hopeful
 
     return until_stable(prune, states, (states & wanted).any())
 
 
 def approach(P: Transitions, usable: Array, targets: Array, dtype: Any) -> tuple[Array, Array]:
     """The states that can reach `targets` by usable actions, and an action that gets nearer."""
-    able = usable.any(1)
+    able, first = best(usable.astype(dtype))
 
     def widen(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
         reached, actions = state
         chance, likeliest = best(jnp.where(usable, P.expect(reached.astype(dtype)), 0))
         new = (chance > 0) & ~reached
-        reached |= new
-        return (reached, jnp.where(new, likeliest, actions)), new.any() & (able & ~reached).any()
+        changed, unfinished = any_of(new, (able > 0) & ~reached & ~new)
+        return (reached | new, jnp.where(new, likeliest, actions)), changed & unfinished
 
-    start = targets, jnp.argmax(usable, axis=1).astype(jnp.int32)
-    return until_stable(widen, start, targets.any() & (able & ~targets).any())
+    some, unfinished = any_of(targets, (able > 0) & ~targets)
+    return until_stable(widen, (targets, first), some & unfinished)
 
 
 def reachable(P: Transitions, usable: Array, sources: Array, wanted: Array, dtype: Any) -> Array:
@@ -49,7 +50,8 @@ def reachable(P: Transitions, usable: Array, sources: Array, wanted: Array, dtyp
 
     def spread(seen: Array) -> tuple[Array, Array]:
         more = seen | (P.push((usable & seen[:, None]).astype(dtype)) > 0)
-        return more, (more != seen).any() & (wanted & ~more).any()
+        changed, unfinished = any_of(more != seen, wanted & ~more)
+        return more, changed & unfinished
 
     return until_stable(spread, sources, (wanted & ~sources).any())
 
@@ -57,13 +59,20 @@ def reachable(P: Transitions, usable: Array, sources: Array, wanted: Array, dtyp
 def surely_reach(
     P: Transitions, usable: Array, targets: Array, dtype: Any
 ) -> tuple[Array, Array, Array]:
-    """The states that can reach `targets` for certain, actions that do, and the pairs that risk it."""
+    """The states sure to reach `targets`, actions that make them so, and the pairs that risk it."""
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array, Array], Array]:
-        safe = usable & ~state[2]
-        reached, actions = approach(P, safe, targets, dtype)
-        risky = state[2] | may_enter(P, ~reached, dtype)
-        return (reached, actions, risky), (safe & risky & (reached & ~targets)[:, None]).any()
+        sure, actions, risky = state
+        reached, nearer = approach(P, usable & ~risky, sure, dtype)
+        actions = jnp.where(sure, actions, nearer)
+        risky |= may_enter(P, ~reached, dtype)
+
+        def leaks(outside: Array) -> Array:
+            return pick(may_enter(P, outside, dtype), actions) & ~sure
+
+        # What these actions already make sure need not be searched again.
+        sure = closed_part(leaks, reached, ~sure)
+        return (sure, actions, risky), (sure != reached).any()
 
     start = targets, jnp.zeros(len(targets), jnp.int32), jnp.zeros_like(usable)
     return until_stable(attempt, start, usable.any())

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.arrays import extremes, lookup
+from jaxdp.core.arrays import extremes, lookup, scrambled, stored
 from jaxdp.core.control import when
 from jaxdp.core.rounding import in_units
 from jaxdp.core.tree import Tree
-from jaxdp.equation.choice import as_actions, as_probs, break_ties, choice_error, choose, weigh
+from jaxdp.equation.choice import as_actions, break_ties, choice_error, choose, weigh
 from jaxdp.equation.graph import may_enter
 from jaxdp.model.transitions import Followed, Transitions
 
@@ -80,9 +80,10 @@ class Problem(Tree):
         """Whether the criterion is total reward. With a traced gamma, known only at run time."""
         return self.ending is not None and self.discount.delta == 0
 
-    def q(self, future: Array) -> Array:
-        """The action values, given the expected next values."""
-        return jnp.where(-jnp.inf == self.R, self.R, self.R + self.discount.gamma * future)
+    def q(self, future: Array, gain: Array | float = 0.0) -> Array:
+        """The action values less the gain, given the expected next values."""
+        q = (self.R - gain) + self.discount.gamma * future  # in this order, a tiny future counts
+        return jnp.where(self.R == -jnp.inf, self.R, q)
 
     def level(self, gain: Array) -> Array:
         """What a gain adds to the discounted values; 0 where gamma is 1."""
@@ -91,7 +92,7 @@ class Problem(Tree):
 
     def noise(self, size: Array, change: Array) -> Array:
         """The rounding error of one backup, given max|w| and max|T w - w|; inputs' own included."""
-        roundoffs = (self.P.error + 6) * size + 4 * change
+        roundoffs = (self.P.error + 7) * size + 4 * change
         roundoffs += choice_error(self.R.shape[1], self.temperature)
         if self.reward_error is not None:
             roundoffs += self.reward_error.max()
@@ -114,6 +115,7 @@ class Point(Tree):
     Attributes:
         future: `P.expect(w)`, where that is costly; else None.
         decision: The greedy decision.
+        top_value: The best action's value, less the gain.
         residual: The decision's value, less w and the gain.
         low, high: The extremes of the best value, less w and the gain.
         bottom, top: The extremes of w.
@@ -124,6 +126,7 @@ class Point(Tree):
     gain: Array
     future: Array | None
     decision: Decision
+    top_value: Array
     residual: Array
     low: Array
     high: Array
@@ -132,33 +135,33 @@ class Point(Tree):
     noise: Array
 
     def q(self, problem: Problem) -> Array:
-        """The action values at w."""
-        return problem.q(problem.P.expect(self.w) if self.future is None else self.future)
+        """The action values at w, less the gain."""
+        future = problem.P.expect(self.w) if self.future is None else self.future
+        return problem.q(future, self.gain)
 
     def following(self, problem: Problem, decision: Decision) -> "Point":
         """The same guess, with another decision."""
         value = weigh(self.q(problem), decision.policy, problem.temperature)
         if problem.ending is not None and decision.source is not None:
             value = jnp.where(decision.stops, problem.ending.stop, lookup(value, decision.source))
-        return self.replace(decision=decision, residual=value - self.w - self.gain)
+        return self.replace(decision=decision, residual=value - self.w)
 
     def settled(self, problem: Problem, slack: Array, current: Decision | None = None) -> "Point":
         """The same guess, with ties to within `slack` left as they are, or given to the first."""
-        if problem.temperature is not None:
-            return self
         q = self.q(problem)
-        actions = break_ties(q, slack, current and as_actions(current.policy))
+        if problem.temperature is not None:
+            policy = choose(q, problem.temperature)[1]
+            return self.following(problem, self.decision.replace(policy=policy))
+        actions = break_ties(q, self.top_value - slack, current and as_actions(current.policy))
         decision = self.decision.replace(policy=actions)
         if current is not None and current.source is not None:
             # Near-ties between exits must not close a loop, so these too stay as they are.
             old = self.following(problem, current.replace(policy=actions))
-            keep = old.residual >= self.residual - slack
+            keep = old.residual >= self.following(problem, decision).residual - slack
             decision = decision.replace(
                 source=jnp.where(keep, current.source, decision.source),
                 stops=jnp.where(keep, current.stops, decision.stops),
             )
-        if current is not None and current.policy.ndim == 2:
-            decision = decision.replace(policy=as_probs(actions, q))
         return self.following(problem, decision)
 
 
@@ -175,24 +178,36 @@ def action_values(problem: Problem, v: Array, may_be_doomed: bool) -> Array:
 
 def back_up(problem: Problem, w: Array | None, gain: Array) -> Point:
     """Apply the Bellman operator to a guess. None stands for w = 0, which needs no pass over P."""
+    # Far from any reward all actions tie, and a policy that took the same one everywhere would let
+    # news travel in only one direction.
+    shuffle = scrambled(len(problem.R))
+    # Or XLA would hoist parts of the backup out of the loop, into arrays that cost more to read.
+    problem, shuffle, w = lax.optimization_barrier((problem, shuffle, w))
     R, ending = problem.R, problem.ending
-    future = jnp.zeros_like(R) if w is None else problem.P.expect(w)
+    future = jnp.zeros_like(R) if w is None else problem.P.expect(w := stored(w))
     w = jnp.zeros(len(R), R.dtype) if w is None else w
-    value, policy = choose(problem.q(future), problem.temperature)
-    decision = Decision(policy)
+    value, policy = choose(problem.q(future, gain), problem.temperature, shuffle)
+    decision, top_value = Decision(policy), value
     if ending is not None and ending.component is not None:
         value, source = _best_exit(value, ending.component)
         decision = Decision(policy, source, value <= ending.stop)
         value = jnp.maximum(value, ending.stop)
-    residual = value - w - gain
+    residual = value - w
 
     watched = [residual, w]
     if ending is not None and ending.component is None:
         watched = [jnp.where(ending.doomed, 0, x) for x in watched]
     low, high, bottom, top = extremes(*watched)
-    noise = problem.noise(jnp.maximum(-bottom, top), jnp.maximum(abs(low + gain), abs(high + gain)))
+    noise = problem.noise(jnp.maximum(-bottom, top), jnp.maximum(-low, high) + abs(gain))
     kept = future if problem.P.is_costly else None
-    return Point(w, gain, kept, decision, residual, low, high, bottom, top, noise)
+    return Point(w, gain, kept, decision, top_value, residual, low, high, bottom, top, noise)
+
+
+def level_within(problem: Problem, w: Array) -> Array:
+    """w with one value for all the states of each component."""
+    if problem.ending is None or problem.ending.component is None:
+        return w
+    return lookup(w, problem.ending.component)
 
 
 def _best_exit(value: Array, component: Array) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """A model as solvers take it: audited, with its terminal states made to absorb."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,18 +14,19 @@ from jaxdp.model.transitions import Absorbing, Transitions
 
 
 class Model(Tree):
-    """One model and the outcome of its checks."""
+    """One model and the outcome of its checks. `has_nan`: whether P has, if only where ignored."""
 
     stored: Transitions
     rewards: Array
     terminal: Array | None
     status: Array
+    has_nan: Array
 
     @classmethod
     def audited(cls, P: Transitions, R: Array, terminal: Array | None) -> "Model":
         """Check the arrays; costs a pass over them."""
-        scale, status = _audit(*lax.stop_gradient((P, R, terminal)))
-        return cls(P if scale is None else P.replace(scale=scale), R, terminal, status)
+        scale, *outcome = _audit(*lax.stop_gradient((P, R, terminal)))
+        return cls(P if scale is None else P.replace(scale=scale), R, terminal, *outcome)
 
     @property
     def P(self) -> Transitions:
@@ -57,11 +60,10 @@ class Model(Tree):
 
 
 @jax.jit
-def _audit(P: Transitions, R: Array, terminal: Array | None) -> tuple[Array | None, Array]:
+def _audit(P: Transitions, R: Array, terminal: Array | None) -> tuple[Any, Array, Array]:
     # The barrier keeps XLA from slowly folding a pass over arrays that a caller closed over.
     P, R = lax.optimization_barrier(P), lax.optimization_barrier(R)
     audit = P.audit(len(R))
     status = status_of(model_checks(P, R, terminal, audit))
-    if not isinstance(P, Dense):
-        return None, status
-    return jnp.where(jnp.abs(audit[0] - 1) < 0.5, 1 / audit[0], 0), status
+    scale = jnp.where(abs(audit[0] - 1) < 0.5, 1 / audit[0], 0) if isinstance(P, Dense) else None
+    return scale, status, ~jnp.isfinite(audit[0]).all()

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.arrays import contract, pick, total
+from jaxdp.core.arrays import contract, pick, sums, total
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import static
 from jaxdp.model.transitions import Fold, Terms, Transitions, finish, fold_last
@@ -18,15 +18,10 @@ class Dense(Transitions):
 
     P: Array
     scale: Array | None = None
-    mixing_error: float = static(0.0)
 
     @property
     def width(self) -> int:
         return self.P.shape[-1]
-
-    @property
-    def error(self) -> float:
-        return mean_error(self.width) + self.mixing_error
 
     @property
     def is_dense(self) -> bool:
@@ -36,8 +31,8 @@ class Dense(Transitions):
         return self.P.shape[:-3], self.P.shape[-3], self.P.shape[-2]
 
     def audit(self, states: int) -> tuple[Array, Array, Array]:
-        row_total = contract("sat,t->sa", self.P, jnp.ones(states, self.P.dtype))
-        return row_total, self.P.min(-1) < 0, jnp.zeros(row_total.shape, bool)
+        row_total, negatives = sums(self.P, (self.P < 0).astype(self.P.dtype))
+        return row_total, negatives > 0, jnp.zeros(row_total.shape, bool)
 
     def _scaled(self, table: Array) -> Array:
         return table if self.scale is None else _times(self.scale, table)
@@ -56,24 +51,60 @@ class Dense(Transitions):
 
     def restrict(self, policy: Array) -> Transitions:
         actions = self.P.shape[1]
-        if actions == 1:
-            return self
         if policy.ndim == 1:
-            scale = None if self.scale is None else pick(self.scale, policy)[:, None]
             rows = pick(self.P, policy)
-            return Dense((rows if scale is None else _times(scale, rows))[:, None])
+            return Matrix(
+                rows if self.scale is None else _times(pick(self.scale, policy)[:, None], rows)
+            )
         weights = self._scaled(policy)
         if actions <= FEW_ACTIONS:
             rows = total([_times(weights[:, a, None], self.P[:, a]) for a in range(actions)])
         else:
             rows = contract("sa,sat->st", weights, self.P)
-        return Dense(rows[:, None], mixing_error=mean_error(actions))
+        return Matrix(rows, mean_error(actions))
+
+
+class Matrix(Transitions):
+    """A policy's chain P[s, s'], with normalised rows.
+
+    It isn't a `Dense` with one action because XLA copies an array of that shape between loops.
+    """
+
+    P: Array
+    mixing_error: float = static(0.0)
+
+    @property
+    def width(self) -> int:
+        return self.P.shape[-1]
+
+    @property
+    def error(self) -> float:
+        return mean_error(self.width) + self.mixing_error
+
+    @property
+    def is_dense(self) -> bool:
+        return True
+
+    def expect(self, v: Array) -> Array:
+        return contract("st,t->s", self.P, v)[:, None]
+
+    def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
+        return Dense(self.P[:, None]).fold(terms, v, how)
+
+    def stay(self, states: int) -> Array:
+        return Dense(self.P[:, None]).stay(states)
+
+    def row(self, state: Array, action: Array) -> tuple[Array, Array]:
+        return jnp.arange(self.width, dtype=jnp.int32), self.P[state]
+
+    def restrict(self, policy: Array) -> Transitions:
+        return self
 
     def narrow(self) -> tuple[Transitions, Any]:
         return self.astype(jnp.float32), jnp.float32
 
     def as_matrix(self, states: int, dtype: Any) -> Array:
-        return self._scaled(self.P[:, 0])
+        return self.P
 
 
 def _times(weight: Array, values: Array) -> Array:

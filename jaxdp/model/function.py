@@ -1,5 +1,6 @@
 """A model from a step function and an event distribution."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -113,11 +114,18 @@ def from_function(
         return jnp.where(allowed(state_grid.point(s), action_grid.point(a)), mean, -jnp.inf)
 
     zero = jnp.int32(0)
-    row, parameters = jax.closure_convert(lambda s, a: outcomes(s, a)[:2], zero, zero)
-    P = Computed(tuple(parameters), None, row, shape, parameters[0].ndim if parameters else 0)
+    # What the functions close over becomes the model's data, so that JAX can transform it.
+    traced = jax.make_jaxpr(lambda s, a: outcomes(s, a)[:2])(zero, zero)
+    parameters = tuple(map(jnp.asarray, traced.consts))
+    row = functools.partial(_evaluate, traced.jaxpr)
+    P = Computed(parameters, None, row, shape, parameters[0].ndim if parameters else 0)
     R = jax.jit(lambda: over_pairs(expected_reward, shape))()
     ends = terminal and jax.vmap(terminal)(state_grid.point(jnp.arange(state_grid.size)))
     return MDP(P, R, terminal=ends)
+
+
+def _evaluate(program: Any, state: Array, action: Array, *parameters: Array) -> Any:
+    return tuple(jax.core.eval_jaxpr(program, parameters, state, action))
 
 
 def _grid(shape: int | Sequence[int], name: str) -> Grid:

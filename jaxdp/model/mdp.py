@@ -15,7 +15,7 @@ from jaxdp.core.inputs import as_floats
 from jaxdp.core.status import enforce
 from jaxdp.core.tree import Tree, is_concrete
 from jaxdp.model.checked import Model
-from jaxdp.model.computed import over_pairs
+from jaxdp.model.computed import Computed, over_pairs
 from jaxdp.model.dense import Dense
 from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.sparse import Sparse
@@ -62,11 +62,10 @@ class MDP(Tree):
         model = self.model()
         if model.status:
             enforce(model.checks())
-        if isinstance(P := model.stored, Dense) and not np.asarray(P.scale).all():
+        if model.has_nan and not isinstance(self.P, Computed):
             # NaN in an ignored row would spoil the products that derivatives take with P.
-            if not jnp.isfinite(P.P.sum()):
-                vars(self)["P"] = jnp.nan_to_num(P.P, posinf=0, neginf=0)
-                model = model.replace(stored=P.replace(P=self.P))
+            vars(self)["P"] = jax.tree.map(lambda x: jnp.nan_to_num(x, posinf=0, neginf=0), self.P)
+            model = self.model()
         # Not a field: JAX drops it whenever it rebuilds the pytree, perhaps around other arrays.
         vars(self)["_model"] = model
 
@@ -143,6 +142,8 @@ def stack(mdps: Sequence[MDP]) -> MDP:
     mdps = list(mdps)
     if not mdps:
         raise ValueError("stack needs at least one model")
+    if len({mdp.P.outcomes for mdp in mdps if isinstance(mdp.P, Computed)}) > 1:
+        raise ValueError("to batch models from from_function, vmap the function that builds them")
     if any(mdp.terminal is not None for mdp in mdps):
         never = np.zeros(mdps[0].R.shape[:-1], bool)
         mdps = [m.replace(terminal=never) if m.terminal is None else m for m in mdps]

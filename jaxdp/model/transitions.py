@@ -120,6 +120,8 @@ class Followed(Transitions):
     def _combine(self, tables: Sequence[Array], how: Fold) -> list[Array]:
         if self.policy.ndim == 1:
             return [pick(table, self.policy)[:, None] for table in tables]
+        if how == "mean":  # an ignored row may hold NaN
+            tables = [jnp.where((self.policy > 0) | jnp.isfinite(x), x, 0) for x in tables]
         return [x[:, None] for x in finish(fold_last(self.policy, tables, how), how)]
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
@@ -209,7 +211,6 @@ def weighted(p: Array, values: Sequence[Array], how: Fold) -> list[Array]:
     """What each outcome adds to a fold. A mean also carries the weights, for their total."""
     if how == "max":
         return [jnp.where(p > 0, x, LOWEST) for x in values]
-    p = jnp.where(p >= 0, p, 0)  # an ignored row may hold NaN
     return [*(p * x for x in values), lax.stop_gradient(p)]
 
 
@@ -230,7 +231,7 @@ def finish(combined: list[Array], how: Fold) -> list[Array]:
     if how == "max":
         return combined
     *totals, weight = combined
-    return [x / jnp.where(weight > 0, weight, 1) for x in totals]
+    return [x / jnp.maximum(weight, 0.5) for x in totals]
 
 
 def normalised(p: Array) -> Array:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.rounding import roundoff
+from jaxdp.core.tree import static
 from jaxdp.equation.problem import Point, Problem
 from jaxdp.solvers.iterative import BLOCK
 from jaxdp.solvers.linear import MOST_BUDGET, Effort, Means, approximate
@@ -18,6 +19,7 @@ from jaxdp.solvers.method import Method
 from jaxdp.solvers.system import System
 
 FORCING = 0.05  # the most of the residual that a step sets out to leave
+CHANGE = 0.1
 REACH = 16.0  # at gamma 1, a step may be this many times the size of the values
 FIRST_REACH = 1e4
 
@@ -26,6 +28,7 @@ class Memory(NamedTuple):
     """The last step: the residual that it met, aimed to leave, and left."""
 
     effort: Effort
+    policy: Array | None
     met: Array
     target: Array
     left: Array
@@ -34,6 +37,7 @@ class Memory(NamedTuple):
 class Adaptive(Method):
     """v <- v + x, where (I - gamma P_pi) x is about T v - v"""
 
+    brief: bool = static(False)  # for the certificate: spare the compiler rather than the solver
     overshoot: ClassVar[float] = 1 / 16
     is_textbook: ClassVar[bool] = False
 
@@ -43,7 +47,8 @@ class Adaptive(Method):
 
     def first_memory(self, problem: Problem, point: Point) -> Memory:
         zero = jnp.zeros_like(point.gain)
-        return Memory(Effort(jnp.int32(64), jnp.int32(Means.ANY)), zero, zero, zero)
+        policy = point.decision.policy if problem.temperature is None else None
+        return Memory(Effort(jnp.int32(64), jnp.int32(Means.ANY)), policy, zero, zero, zero)
 
     def step(
         self, problem: Problem, point: Point, memory: Memory, enough: Array
@@ -57,11 +62,11 @@ class Adaptive(Method):
         budget = jnp.where(policy_held_back, budget // 2, jnp.where(cut_short, 2 * budget, budget))
         effort = Effort(jnp.clip(budget, BLOCK, MOST_BUDGET), memory.effort.means)
 
-        forcing = (
-            0
-            if linear
-            else jnp.where(first, FORCING, jnp.minimum((met / memory.met) ** 2, FORCING))
-        )
+        policy = None if memory.policy is None else point.decision.policy
+        change = (met / memory.met) ** 2
+        if policy is not None:
+            change = jnp.minimum(change, CHANGE * (policy != memory.policy).mean(dtype=met.dtype))
+        forcing = 0 if linear else jnp.where(first, FORCING, jnp.minimum(change, FORCING))
         target = jnp.maximum(forcing * met, enough / 2)
 
         # At gamma 1 a policy's system may be singular. Damping it is a trust region.
@@ -71,6 +76,6 @@ class Adaptive(Method):
             problem, point.decision, jnp.where(problem.discount.delta > 0, 0, damping)
         )
 
-        x, left, means = approximate(system, point.residual, target, effort)
-        memory = Memory(Effort(effort.budget, means), met, target, left)
+        x, left, means = approximate(system, point.residual, target, effort, self.brief)
+        memory = Memory(Effort(effort.budget, means), policy, met, target, left)
         return point.w + x, point.gain + system.pull * x[0], memory

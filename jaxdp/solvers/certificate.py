@@ -16,14 +16,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.arrays import magnitude
-from jaxdp.core.control import repeat, select
+from jaxdp.core.control import repeat, select, when
 from jaxdp.core.rounding import default_tolerance, roundoff
 from jaxdp.core.status import Status, first_failure, status_if
 from jaxdp.equation.bounds import GUESSED_HORIZON, advantages
 from jaxdp.equation.choice import as_probs, choice_error
-from jaxdp.equation.problem import Decision, Problem
+from jaxdp.equation.problem import Decision, Problem, level_within
 from jaxdp.solvers.adaptive import Adaptive
-from jaxdp.solvers.loop import Limits, Run, first_point, iterate, level_within
+from jaxdp.solvers.loop import Limits, Run, first_point, iterate
 from jaxdp.solvers.method import Method
 
 ROUNDS = 4
@@ -43,15 +43,15 @@ class Answer(NamedTuple):
     status: Array
 
 
-def first_answer(problem: Problem, method: Method, run: Run, limits: Limits) -> Answer:
-    """What the run's last backup certifies."""
+def first_answer(problem: Problem, method: Method, run: Run, policy0: Array | None) -> Answer:
+    """What the run's last backup certifies. Ties go to the policy that the user or method holds."""
     point, enclosure = run.point, run.enclosure
     finished = run.status == 0
     # True ties differ by about the residual that is left.
     tight = enclosure.guess <= default_tolerance(point.w.dtype) * enclosure.size
-    slack = point.noise + jnp.where(tight, enclosure.spread, 0)
-    if not method.keeps_policy:
-        point = point.settled(problem, slack)
+    current = None if policy0 is None else Decision(policy0)
+    current = point.decision if method.ties == "current" else current
+    point = point.settled(problem, point.noise + jnp.where(tight, enclosure.spread, 0), current)
     raw = ~finished & method.is_textbook
     gain = jnp.where(raw, point.gain, enclosure.gain)
     lag = abs(problem.level(enclosure.gain - gain))
@@ -89,7 +89,11 @@ def sharpen(problem: Problem, answer: Answer, limits: Limits) -> Answer:
         answer = select(better, new, old._replace(status=jnp.where(failed, new.status, 0)))
         return answer, attempt + 1, (new.bound < old.bound / 2) | (attempt == 0) | problem.is_total
 
-    return repeat(going, improve, (answer, jnp.int32(0), jnp.bool_(True)))[0]
+    def rounds(answer: Answer) -> Answer:
+        return repeat(going, improve, (answer, jnp.int32(0), jnp.bool_(True)))[0]
+
+    # Without the branch, XLA would hoist work out of the loop and do it even when it isn't entered.
+    return when(is_rough(answer, limits), rounds, answer)
 
 
 def _enclosed(problem: Problem, old: Answer, limits: Limits, attempt: Array) -> Answer:
@@ -119,7 +123,7 @@ def _enclosed(problem: Problem, old: Answer, limits: Limits, attempt: Array) -> 
         if ending is not None:
             stop = ending.stop - w + sign * margin
             stage = stage.replace(ending=ending.replace(stop=stop, cost=0 * margin))
-        method = Adaptive()
+        method = Adaptive(brief=True)
         run, _ = iterate(stage, method, first_point(stage, method, None, None), inner, jnp.int32(0))
         unproved = jnp.where(run.enclosure.guess <= tol, 0, jnp.inf)
         bound = jnp.where(problem.is_total, unproved, run.enclosure.bound)
@@ -140,10 +144,5 @@ def _enclosed(problem: Problem, old: Answer, limits: Limits, attempt: Array) -> 
         half = magnitude(ws[0] / 2 - ws[1] / 2 + problem.level(width)) + reach + 3 * u * sizes
     w = level_within(problem, w + ws.mean(0))
     decision = jax.tree.map(lambda x: x[1], decisions)
-    decision = decision.replace(policy=_like(decision.policy, old.decision.policy))
     future = None if old.future is None else problem.P.expect(w)
     return Answer(w, gain, future, decision, half, 2 * half, size, first_failure(*statuses))
-
-
-def _like(policy: Array, other: Array) -> Array:
-    return as_probs(policy, other) if other.ndim == 2 else policy

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.arrays import lookup
-from jaxdp.core.batching import in_chunks
+from jaxdp.core.batching import in_chunks, is_tiny
 from jaxdp.core.calculus import transpose
+from jaxdp.core.control import varying
 from jaxdp.core.rounding import roundoff
 from jaxdp.solvers.system import System
 
@@ -27,6 +28,8 @@ def solve_directly(system: System, b: Array) -> Array:
     """The solution, to rounding. Not finite if the system is singular."""
     if not system.chain.is_dense and (following := system.chain.sole_successor()) is not None:
         return _doubling(system, following, b)
+    if is_tiny(len(b)):
+        return _factorising(system, b)
     return in_chunks(_factorising, 3 * len(b) ** 2 * b.dtype.itemsize)(system, b)
 
 
@@ -38,7 +41,29 @@ def _factorising(system: System, b: Array) -> Array:
     own = jnp.eye(S, dtype=b.dtype)
     moves = own - system.gamma * P + system.pull * system.anchored(own)
     matrix = jnp.where(system.moving[:, None], moves, own / system.scale[:, None])
-    return jnp.linalg.solve(matrix.T if system.transposed else matrix, b)
+    matrix = matrix.T if system.transposed else matrix
+    return _gauss_jordan(matrix, b) if is_tiny(S) else jnp.linalg.solve(matrix, b)
+
+
+def _gauss_jordan(matrix: Array, b: Array) -> Array:
+    """Elimination with pivoting. A call of LAPACK can't be part of one kernel, and costs more."""
+    places = jnp.arange(len(b), dtype=jnp.int32)
+
+    def eliminate(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        matrix, b, pivots = state
+        column = lax.dynamic_index_in_dim(matrix, k, 1, keepdims=False)
+        pivot = jnp.argmax(jnp.where(pivots < 0, abs(column), -1)).astype(jnp.int32)
+        inverse = 1 / lax.dynamic_index_in_dim(column, pivot, keepdims=False)
+        row, end = lax.optimization_barrier(
+            [lax.dynamic_index_in_dim(x, pivot) * inverse for x in (matrix, b)]
+        )
+        chosen = places == pivot
+        matrix = jnp.where(chosen[:, None], row, matrix - column[:, None] * row)
+        return matrix, jnp.where(chosen, end, b - column * end), jnp.where(chosen, k, pivots)
+
+    state = varying((matrix, b, jnp.full_like(places, -1)), (matrix, b))
+    _, b, pivots = lax.fori_loop(jnp.int32(0), jnp.int32(len(b)), eliminate, state)
+    return jnp.where(pivots == places[:, None], b, 0).sum(1)
 
 
 def _doubling(system: System, following: Array, b: Array) -> Array:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.arrays import sums
+from jaxdp.core.arrays import scrambled, sums
 from jaxdp.core.control import repeat
 from jaxdp.solvers.system import System
 
-BLOCK = 4  # sweeps between two looks at the residual
+BLOCK = 2  # sweeps between two looks at the residual
+GRACE = 1.5
 
 
 class Attempt(NamedTuple):
@@ -21,24 +22,21 @@ class Attempt(NamedTuple):
 
 
 def sweeps(system: System, b: Array, target: Array, budget: Array, slowest: Array) -> Attempt:
-    """Plain sweeps, for as long as each block leaves less than `slowest` of the residual."""
+    """Plain sweeps, for as long as each block leaves about `slowest` of the residual, or less."""
 
     def going(state: tuple[Attempt, Array]) -> Array:
-        attempt, before = state
-        return (
-            (attempt.left > target) & (attempt.spent < budget) & (attempt.left < slowest * before)
-        )
+        attempt, allowed = state
+        return (attempt.left > target) & (attempt.spent < budget) & (attempt.left <= allowed)
 
     def block(state: tuple[Attempt, Array]) -> tuple[Attempt, Array]:
-        x, left, spent = state[0]
-        _, x = pair = lax.fori_loop(
-            0, BLOCK, lambda _, xs: (xs[1], b + system.sweep(xs[1])), (x, x)
-        )
-        return Attempt(x, system.norm(x - pair[0]), spent + BLOCK), left
+        (x, left, spent), allowed = state
+        for _ in range(BLOCK):  # the barrier keeps XLA from fusing one sweep into the next
+            before, x = x, lax.optimization_barrier(b + system.sweep(x))
+        allowed = slowest * jnp.minimum(allowed, GRACE * left)
+        return Attempt(x, system.norm(x - before), spent + BLOCK), allowed
 
-    unknown = jnp.asarray(jnp.finfo(b.dtype).max / 4, b.dtype)
-    first = Attempt(b, jnp.where(budget > 0, unknown, 0), jnp.int32(0))
-    return repeat(going, block, (first, jnp.asarray(jnp.inf, b.dtype)))[0]
+    unknown = jnp.asarray(jnp.inf, b.dtype)
+    return repeat(going, block, (Attempt(b, unknown, jnp.int32(0)), unknown))[0]
 
 
 def bicgstab(system: System, b: Array, start: Attempt, target: Array, budget: Array) -> Attempt:
@@ -55,8 +53,7 @@ def bicgstab(system: System, b: Array, start: Attempt, target: Array, budget: Ar
 
     r = b - apply(start.x)
     # A shadow with no zeros: the usual one, the first residual, breaks down on sparse rewards.
-    scatter = (jnp.arange(len(b), dtype=jnp.uint32) * jnp.uint32(2654435761)) >> 16
-    shadow = r / start.left + (scatter.astype(b.dtype) / 65536 - 0.5) / 16
+    shadow = r / start.left + (scrambled(len(b)).astype(b.dtype) / 65536 - 0.5) / 16
 
     def going(state: tuple[Attempt, Array, Array, Array, Array, Array]) -> Array:
         best, *_, size = state

@@ -6,21 +6,22 @@ is made, and is preferred from then on.
 """
 
 import enum
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.batching import in_chunks
+from jaxdp.core.batching import in_chunks, is_tiny
 from jaxdp.core.control import repeat, when
 from jaxdp.core.rounding import default_tolerance, roundoff
 from jaxdp.solvers.direct import direct_cost, solve_directly
-from jaxdp.solvers.iterative import Attempt, bicgstab, sweeps
+from jaxdp.solvers.iterative import BLOCK, bicgstab, sweeps
 from jaxdp.solvers.system import System
 
 FEW_STATES = 24  # up to here a direct solve is always the cheapest
-SLOW = 0.3  # sweeps are slow when a block of them leaves more than this of the residual
+SLOW = 0.6  # sweeps are slow when a block of them leaves more than this of the residual
 KRYLOV_BUDGET = 32  # with fewer products to spend, BiCGSTAB is not worth starting
 MOST_BUDGET = 1 << 16
 
@@ -48,9 +49,14 @@ class Correction(NamedTuple):
     means: Array
 
 
-@jax.jit
-def approximate(system: System, b: Array, target: Array, effort: Effort) -> Correction:
-    """Solve until the residual is within `target`, or the budget is spent."""
+@functools.partial(jax.jit, static_argnames="brief")
+def approximate(
+    system: System, b: Array, target: Array, effort: Effort, brief: bool = False
+) -> Correction:
+    """Solve until the residual is within `target`, or the budget is spent.
+
+    With `brief`, a direct solve that is never very slow is the only means compiled.
+    """
     S, cost = len(b), direct_cost(system)
 
     def directly(old: Correction) -> Correction:
@@ -59,25 +65,31 @@ def approximate(system: System, b: Array, target: Array, effort: Effort) -> Corr
         means = jnp.where(solved, jnp.int32(Means.DIRECT), jnp.int32(Means.SWEEPS))
         return Correction(jnp.where(solved, x, old.x), jnp.where(solved, 0, old.left), means)
 
-    if S <= FEW_STATES:
-        return directly(
-            Correction(system.from_sweeps(system.to_sweeps(b)), system.norm(b), effort.means)
-        )
+    if S <= FEW_STATES or (brief and (system.chain.is_dense or S <= 16 * FEW_STATES)):
+        one_sweep = system.from_sweeps(system.to_sweeps(b))
+        return directly(Correction(one_sweep, system.norm(b), effort.means))
+    if is_tiny(S):
+        # Here a budget would save little. Sweeps go on if they are on course to be the cheaper.
+        result = _iterate(system, b, target, Effort(jnp.int32(cost), effort.means))
+        return when(result.left > target, directly, result)
+
+    iterate = in_chunks(_iterate_if_needed, 4 * S * (system.chain.is_dense * S + 24))
     if cost is None:
-        return _iterate_in_chunks(system, b, target, effort)
+        return iterate(system, b, target, effort)
     affordable = effort.budget >= cost
-    preferred = affordable & (effort.means == Means.DIRECT)
+    preferred = affordable & (effort.means == Means.DIRECT) & (target < jnp.inf)
     budget = jnp.where(preferred, 0, jnp.minimum(effort.budget, cost))
-    result = _iterate_in_chunks(system, b, target, Effort(budget, effort.means))
+    result = iterate(system, b, target, Effort(budget, effort.means))
     return when(preferred | (affordable & (result.left > target)), directly, result)
 
 
-def _iterate_in_chunks(system: System, b: Array, target: Array, effort: Effort) -> Correction:
-    workspace = 4 * len(b) * (system.chain.is_dense * len(b) + 24)
-    return in_chunks(_iterate, workspace)(system, b, target, effort)
-
-
 @jax.jit
+def _iterate_if_needed(system: System, b: Array, target: Array, effort: Effort) -> Correction:
+    nothing = Correction(jnp.zeros_like(b), jnp.zeros_like(target), effort.means)
+    needed = (target < jnp.inf) & (effort.budget > 0)
+    return when(needed, lambda _: _iterate(system, b, target, effort), nothing)
+
+
 def _iterate(system: System, b: Array, target: Array, effort: Effort) -> Correction:
     size = system.norm(b)
     size = jnp.where(size > 0, size, 1)
@@ -86,25 +98,25 @@ def _iterate(system: System, b: Array, target: Array, effort: Effort) -> Correct
     wanted = (target / size).astype(narrow.dtype)
     reachable = jnp.maximum(wanted, 32 * roundoff(narrow.dtype))
 
-    may_switch = (effort.means != Means.SWEEPS) & (effort.budget >= KRYLOV_BUDGET)
-    slowest = jnp.where(may_switch, SLOW, jnp.inf).astype(narrow.dtype)
-    swept = sweeps(narrow, rhs, reachable, effort.budget, slowest)
-    switch = may_switch & (swept.left > reachable) & (swept.spent < effort.budget)
-
-    def accelerate(start: Attempt) -> Attempt:
-        return bicgstab(narrow, rhs, start, reachable, jnp.where(switch, effort.budget, 0))
-
-    x, left, _ = when(switch, accelerate, swept)
-    in_vain = switch & (left > jnp.maximum(reachable, swept.left / 2))
-    means = jnp.where(in_vain, jnp.int32(Means.SWEEPS), jnp.int32(Means.ANY))
-    left = jnp.where(left <= reachable, jnp.minimum(left, wanted), left)
-    return Correction(size * system.from_sweeps(x.astype(b.dtype)), size * left, means)
+    if not is_tiny(len(b)):
+        may_switch = (effort.means != Means.SWEEPS) & (effort.budget >= KRYLOV_BUDGET)
+        swept = sweeps(narrow, rhs, reachable, effort.budget, jnp.where(may_switch, SLOW, jnp.inf))
+        switch = may_switch & (swept.left > reachable) & (swept.spent < effort.budget)
+        budget = jnp.where(switch, effort.budget, 0)
+        x, left, _ = when(switch, lambda x: bicgstab(narrow, rhs, x, reachable, budget), swept)
+        in_vain = switch & (left > jnp.maximum(reachable, swept.left / 2))
+        means = jnp.where(in_vain, jnp.int32(Means.SWEEPS), jnp.int32(Means.ANY))
+    else:
+        on_course = reachable ** (BLOCK / effort.budget.astype(narrow.dtype))
+        (x, left, _), means = sweeps(narrow, rhs, reachable, effort.budget, on_course), effort.means
+    left = jnp.where(left <= reachable, jnp.minimum(size * left, target), size * left)
+    return Correction(size * system.from_sweeps(x.astype(b.dtype)), left, means)
 
 
 def solve_exactly(system: System, b: Array, needed: Array | bool = True) -> tuple[Array, Array]:
     """The solution to about the precision of b, and whether its true residual confirms that."""
     workspace = b.dtype.itemsize * len(b) * (system.chain.is_dense * 2 * len(b) + 24)
-    return in_chunks(_refine, workspace)(system, b, jnp.asarray(needed))
+    return in_chunks(_refine, workspace, tiny=is_tiny(len(b)))(system, b, jnp.asarray(needed))
 
 
 class _Refinement(NamedTuple):

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.arrays import extremes, lookup
 from jaxdp.core.control import batch_max, repeat, varying, when
 from jaxdp.core.rounding import default_tolerance
 from jaxdp.core.status import Status, first_failure, status_if
@@ -14,7 +13,7 @@ from jaxdp.core.tree import Tree, static
 from jaxdp.equation.bounds import Enclosure, enclose
 from jaxdp.equation.choice import as_actions, as_probs
 from jaxdp.equation.diagnosis import diagnose
-from jaxdp.equation.problem import Decision, Point, Problem, back_up
+from jaxdp.equation.problem import Point, Problem, back_up, level_within
 from jaxdp.solvers import progress
 from jaxdp.solvers.method import Method
 from jaxdp.solvers.solution import Trace
@@ -53,28 +52,18 @@ class Run(NamedTuple):
     status: Array
 
 
-def first_point(
-    problem: Problem, method: Method, v0: Array | None, decision: Decision | None
-) -> Point:
-    """The backup of the starting values, with the decision to evaluate first."""
+def first_point(problem: Problem, method: Method, v0: Array | None, policy0: Array | None) -> Point:
+    """The backup of the starting values, with the policy to evaluate first."""
     zero = jnp.zeros((), problem.R.dtype)
     point = back_up(problem, None if v0 is None else level_within(problem, v0), zero)
     if v0 is None:
         gain = method.first_gain(problem, point)
-        shifted = {name: getattr(point, name) - gain for name in ("residual", "low", "high")}
-        point = point.replace(gain=gain, **shifted)
-    if decision is not None:
-        if problem.temperature is not None:
-            decision = decision.replace(policy=as_probs(decision.policy, problem.R))
-        return point.following(problem, decision)
-    return point.settled(problem, point.noise / 2) if method.keeps_policy else point
-
-
-def level_within(problem: Problem, w: Array) -> Array:
-    """w with one value for all the states of each component."""
-    if problem.ending is None or problem.ending.component is None:
-        return w
-    return lookup(w, problem.ending.component)
+        names = "top_value", "residual", "low", "high"
+        point = point.replace(gain=gain, **{name: getattr(point, name) - gain for name in names})
+    if policy0 is not None:
+        policy0 = policy0 if problem.temperature is None else as_probs(policy0, problem.R)
+        return point.following(problem, point.decision.replace(policy=policy0))
+    return point if method.ties == "any" else point.settled(problem, point.noise / 2)
 
 
 def iterate(
@@ -115,13 +104,19 @@ def iterate(
 
     def advance(run: Run) -> Run:
         old, enclosure = run.point, run.enclosure
-        enough = (enclosure.spread + old.noise) * aim(enclosure) / enclosure.guess - old.noise
-        w, gain, memory = method.step(problem, old, run.memory, jnp.fmax(enough, old.noise / 4))
-        point = back_up(problem, *_centred(problem, w, gain, enclosure.spread < 1e3 * old.noise))
-        if method.keeps_policy:
-            point = point.settled(problem, point.noise / 2, old.decision)
-        elif point.decision.policy.ndim != old.decision.policy.ndim:
-            raise AssertionError("only a method that keeps its policy can start from probabilities")
+        enough = (enclosure.spread + old.noise) * (aim(enclosure) / enclosure.guess) - old.noise
+        # Under `vmap` a finished member is stepped too, and should hold nobody up.
+        enough = jnp.where(run.running, jnp.fmax(enough, old.noise / 4), jnp.inf)
+        w, gain, memory = method.step(problem, old, run.memory, enough)
+        shift = _common_level(problem, old, enclosure)
+        gain += problem.discount.delta * shift
+        point = back_up(problem, level_within(problem, w - shift), gain)
+        if method.ties != "any":
+            current = old.decision if method.ties == "current" else None
+            point = point.settled(problem, point.noise / 2, current)
+        if old.decision.policy.ndim == 2:  # it may have started from probabilities
+            policy = as_probs(point.decision.policy, problem.R)
+            point = point.replace(decision=point.decision.replace(policy=policy))
         following = point, enclose(problem, point), memory, run.iterations + 1
         return judged(Run(*following, *run[len(following) :]))
 
@@ -136,7 +131,7 @@ def iterate(
 
     def row(run: Run) -> Trace:
         point = (
-            run.point if method.keeps_policy else run.point.settled(problem, run.point.noise / 2)
+            run.point if method.ties != "any" else run.point.settled(problem, run.point.noise / 2)
         )
         gain = (
             point.gain
@@ -162,13 +157,12 @@ def iterate(
     return run, jax.tree.map(lambda rows: rows[filled], trace)
 
 
-def _centred(problem: Problem, w: Array, gain: Array, finely: Array) -> tuple[Array, Array]:
-    """Move the common level of w into the gain, where it causes no rounding.
+def _common_level(problem: Problem, point: Point, enclosure: Enclosure) -> Array:
+    """The part of w to move into the gain, where it causes no rounding.
 
     Until the end is near, values that include 0 stay as they are: tiny ones carry the first news
     of a distant reward.
     """
-    bottom, top = extremes(w)
-    shift = jnp.where(finely, bottom / 2 + top / 2, jnp.clip(0, bottom, top))
-    shift = jnp.where(problem.is_total, 0, shift)
-    return level_within(problem, w - shift), gain + problem.discount.delta * shift
+    near = enclosure.spread < 1e3 * point.noise
+    level = jnp.where(near, point.bottom / 2 + point.top / 2, jnp.clip(0, point.bottom, point.top))
+    return jnp.where(problem.is_total, 0, level)

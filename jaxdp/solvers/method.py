@@ -1,6 +1,6 @@
 """What the loop asks of a method. A method proposes iterates, and never declares success."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -21,8 +21,8 @@ class Method(Tree):
     only_sweeps: ClassVar[bool] = False
     """Whether the method can run on a total-reward model as it is, loops and all."""
 
-    keeps_policy: ClassVar[bool] = False
-    """Whether there is a current action for ties to go to."""
+    ties: ClassVar[Literal["any", "first", "current"]] = "any"
+    """Which of several best actions the next step evaluates."""
 
     def first_gain(self, problem: Problem, cold: Point) -> Array:
         """The gain to start from, given the backup of zero."""

@@ -46,9 +46,9 @@ def greedy(q: ArrayLike) -> Array:
 @jax.jit
 def _greedy(q: Array) -> Array:
     rows = jax.lax.stop_gradient(q).reshape(-1, q.shape[-1])
-    top = abs(choose(rows, None)[0])
-    slack = 4 * jnp.finfo(q.dtype).eps * jnp.where(jnp.isfinite(top), top, 0)
-    actions = jnp.where(jnp.isnan(rows).any(1), -1, break_ties(rows, slack))
+    top = choose(rows, None)[0]
+    slack = 4 * jnp.finfo(q.dtype).eps * jnp.where(jnp.isfinite(top), abs(top), 0)
+    actions = jnp.where(jnp.isnan(rows).any(1), -1, break_ties(rows, top - slack))
     return actions.reshape(q.shape[:-1])
 
 

@@ -44,7 +44,7 @@ class TruncatedPolicyIteration(Method):
     sweeps: Array
     in_place: bool = static(False)
     only_sweeps: ClassVar[bool] = True
-    keeps_policy: ClassVar[bool] = True
+    ties: ClassVar = "first"
 
     def step(self, problem: Problem, point: Point, memory: Any, enough: Array) -> Any:
         chain = problem.follow(point.decision.policy, problem.temperature)
@@ -53,7 +53,7 @@ class TruncatedPolicyIteration(Method):
         def sweep(_: Array, w: Array) -> Array:
             if self.in_place:
                 return sweep_in_place(chain, w, point.gain)
-            return chain.q(chain.P.expect(w))[:, 0] - point.gain
+            return chain.q(chain.P.expect(w), point.gain)[:, 0]
 
         return lax.fori_loop(0, self.sweeps, sweep, point.w), point.gain, memory
 
@@ -62,13 +62,13 @@ class PolicyIteration(Method):
     """v <- (I - gamma P_pi)^-1 R_pi, which is v + (I - gamma P_pi)^-1 (T v - v)"""
 
     overshoot: ClassVar[float] = 1e-3  # on to a stable policy
-    keeps_policy: ClassVar[bool] = True
+    ties: ClassVar = "current"
 
     def step(self, problem: Problem, point: Point, memory: Any, enough: Array) -> Any:
         # Were the total reward unbounded, the system would be singular without damping.
         damping = jnp.where(problem.is_total, 2 * roundoff(point.w.dtype), 0)
         system = System.of(problem, point.decision, damping)
-        change, _ = solve_exactly(system, point.residual)
+        change, _ = solve_exactly(system, point.residual, enough < jnp.inf)
         return point.w + change, point.gain + system.pull * change[0], memory
 
 
@@ -79,7 +79,7 @@ def sweep_in_place(problem: Problem, w: Array, gain: Array) -> Array:
     def update(state: Array, w: Array) -> Array:
         successors, p = jax.vmap(problem.P.row, (None, 0))(state, actions)
         future = contract("ak,ak->a", normalised(p), lookup(w, successors))
-        q = problem.replace(R=problem.R[state]).q(future)
-        return w.at[state].set(choose(q[None], problem.temperature)[0][0] - gain)
+        q = problem.replace(R=problem.R[state]).q(future, gain)
+        return w.at[state].set(choose(q[None], problem.temperature)[0][0])
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(w)), update, w)
