@@ -4,6 +4,12 @@ from jaxdp import plot, problems
 from jaxdp.analysis.simulation import Trajectory, simulate
 from jaxdp.analysis.visits import occupancy, stationary
 from jaxdp.core.status import ConvergenceError, Status
+from jaxdp.io.arrays import from_arrays
+from jaxdp.io.environments import from_gymnasium
+from jaxdp.io.files import read_csv
+from jaxdp.io.labels import labels, to_frame
+from jaxdp.io.pairs import from_pairs, from_quantecon
+from jaxdp.io.tables import from_table
 from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.function import Grid, from_function
 from jaxdp.model.mdp import MDP, stack
@@ -33,19 +39,27 @@ __all__ = [
     "backward_induction",
     "bellman",
     "evaluate",
+    "from_arrays",
     "from_function",
+    "from_gymnasium",
+    "from_pairs",
+    "from_quantecon",
+    "from_table",
     "greedy",
+    "labels",
     "occupancy",
     "plot",
     "policy_evaluation",
     "policy_iteration",
     "problems",
     "q_values",
+    "read_csv",
     "simulate",
     "solve",
     "solve_average",
     "stack",
     "stationary",
+    "to_frame",
     "truncated_policy_iteration",
     "value_iteration",
 ]
