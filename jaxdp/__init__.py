@@ -4,6 +4,7 @@ from jaxdp import plot, problems
 from jaxdp.analysis.simulation import Trajectory, simulate
 from jaxdp.analysis.visits import occupancy, stationary
 from jaxdp.core.status import ConvergenceError, Status
+from jaxdp.devices import split_batch, split_states
 from jaxdp.io.arrays import from_arrays
 from jaxdp.io.environments import from_gymnasium
 from jaxdp.io.files import read_csv
@@ -57,6 +58,8 @@ __all__ = [
     "simulate",
     "solve",
     "solve_average",
+    "split_batch",
+    "split_states",
     "stack",
     "stationary",
     "to_frame",

@@ -21,8 +21,8 @@ from jaxdp.equation.ending import absorbing
 from jaxdp.equation.graph import end_components, reachable
 from jaxdp.equation.problem import Decision, Problem
 from jaxdp.model.checks import as_start, start_checks
+from jaxdp.model.folds import normalised
 from jaxdp.model.mdp import MDP
-from jaxdp.model.transitions import normalised
 from jaxdp.solvers.derivative import Root, Values, differentiable, solve_linear
 from jaxdp.solvers.request import Scalars, count, given
 from jaxdp.solvers.stages import Stages

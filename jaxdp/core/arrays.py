@@ -30,9 +30,10 @@ def lookup(values: Array, index: Array) -> Array:
 def stored(values: Array) -> Array:
     """The same values, which XLA will compute once, not again at every place that looks one up.
 
-    Its CPU backend fuses through barriers, but not through a division.
+    Its CPU backend fuses through barriers, but not through a loop, even one that is never entered.
     """
-    return values / lax.optimization_barrier(jnp.ones((), values.dtype))
+    never = lax.optimization_barrier(jnp.bool_(False))
+    return lax.while_loop(lambda _: never, jnp.negative, values)
 
 
 def pick(table: Array, actions: Array) -> Array:

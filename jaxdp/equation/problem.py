@@ -18,7 +18,8 @@ from jaxdp.core.rounding import in_units
 from jaxdp.core.tree import Tree
 from jaxdp.equation.choice import as_actions, break_ties, choice_error, choose, weigh
 from jaxdp.equation.graph import may_enter
-from jaxdp.model.transitions import Followed, Transitions
+from jaxdp.model.transitions import Transitions
+from jaxdp.model.wrappers import Followed
 
 
 class Discount(Tree):
@@ -184,7 +185,8 @@ def back_up(problem: Problem, w: Array | None, gain: Array) -> Point:
     # Or XLA would hoist parts of the backup out of the loop, into arrays that cost more to read.
     problem, shuffle, w = lax.optimization_barrier((problem, shuffle, w))
     R, ending = problem.R, problem.ending
-    future = jnp.zeros_like(R) if w is None else problem.P.expect(w := stored(w))
+    w = w if w is None or problem.P.is_dense else stored(w)
+    future = jnp.zeros_like(R) if w is None else problem.P.expect(w)
     w = jnp.zeros(len(R), R.dtype) if w is None else w
     value, policy = choose(problem.q(future, gain), problem.temperature, shuffle)
     decision, top_value = Decision(policy), value

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxdp.core.status import Check, status_of
 from jaxdp.core.tree import Tree
 from jaxdp.model.checks import model_checks
-from jaxdp.model.dense import Dense
-from jaxdp.model.transitions import Absorbing, Transitions
+from jaxdp.model.transitions import Transitions
+from jaxdp.model.wrappers import Absorbing
 
 
 class Model(Tree):
@@ -25,8 +25,8 @@ class Model(Tree):
     @classmethod
     def audited(cls, P: Transitions, R: Array, terminal: Array | None) -> "Model":
         """Check the arrays; costs a pass over them."""
-        scale, *outcome = _audit(*lax.stop_gradient((P, R, terminal)))
-        return cls(P if scale is None else P.replace(scale=scale), R, terminal, *outcome)
+        row_total, *outcome = _audit(*lax.stop_gradient((P, R, terminal)))
+        return cls(P if row_total is None else P.with_totals(row_total), R, terminal, *outcome)
 
     @property
     def P(self) -> Transitions:
@@ -55,7 +55,7 @@ class Model(Tree):
 
     def checks(self) -> list[Check]:
         """The checks again, to find the words for a failure."""
-        audit = self.stored.audit(len(self.rewards))
+        audit = jax.jit(lambda P: P.audit(len(self.rewards)))(self.stored)
         return model_checks(self.stored, self.rewards, self.terminal, audit)
 
 
@@ -65,5 +65,4 @@ def _audit(P: Transitions, R: Array, terminal: Array | None) -> tuple[Any, Array
     P, R = lax.optimization_barrier(P), lax.optimization_barrier(R)
     audit = P.audit(len(R))
     status = status_of(model_checks(P, R, terminal, audit))
-    scale = jnp.where(abs(audit[0] - 1) < 0.5, 1 / audit[0], 0) if isinstance(P, Dense) else None
-    return scale, status, ~jnp.isfinite(audit[0]).all()
+    return audit[0] if P.is_dense else None, status, ~jnp.isfinite(audit[0]).all()

@@ -46,7 +46,7 @@ def reward_checks(R: Array, terminal: Array | None) -> list[Check]:
 
 
 def model_checks(
-    P: Transitions, R: Array, terminal: Array | None, audit: tuple[Array, Array, Array]
+    P: Transitions, R: Array, terminal: Array | None, audit: list[Array]
 ) -> list[Check]:
     """The rules for a model, given `P.audit()`. Forbidden and terminal rows are exempt."""
     row_total, negative, stray = audit

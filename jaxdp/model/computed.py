@@ -10,15 +10,9 @@ from jax import Array, lax
 from jaxdp.core.arrays import lookup
 from jaxdp.core.batching import chunk_bytes
 from jaxdp.core.tree import static
-from jaxdp.model.transitions import (
-    Fold,
-    Followed,
-    Terms,
-    Transitions,
-    audit_rows,
-    finish,
-    fold_last,
-)
+from jaxdp.model.folds import Fold, Terms, audit_rows, finish, fold_last
+from jaxdp.model.transitions import Transitions
+from jaxdp.model.wrappers import Followed
 
 MOST_CHUNK_BYTES = 1 << 30
 
@@ -31,6 +25,7 @@ class Computed(Transitions):
     outcomes: Callable[..., tuple[Array, Array]] = static()
     shape: tuple[int, int, int] = static()
     parameter_rank: int = static(0)
+    sharding: Any = static(None)
 
     @property
     def width(self) -> int:
@@ -47,15 +42,17 @@ class Computed(Transitions):
         action = action if self.actions is None else lookup(self.actions, state)
         return self.outcomes(state.astype(jnp.int32), action.astype(jnp.int32), *self.parameters)
 
-    def audit(self, states: int) -> tuple[Array, Array, Array]:
-        return over_pairs(lambda s, a: audit_rows(*self.row(s, a), states), self.shape)
+    def audit(self, states: int) -> list[Array]:
+        return over_pairs(
+            lambda s, a: audit_rows(*self.row(s, a), states), self.shape, self.sharding
+        )
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
         def one_pair(state: Array, action: Array) -> list[Array]:
             successors, p = self.row(state, action)
             return finish(fold_last(p, terms(lookup(v, state), lookup(v, successors)), how), how)
 
-        return over_pairs(one_pair, self.shape)
+        return over_pairs(one_pair, self.shape, self.sharding)
 
     def restrict(self, policy: Array) -> Transitions:
         S, A, events = self.shape
@@ -66,7 +63,9 @@ class Computed(Transitions):
         return self.replace(actions=policy, shape=(S, 1, events))
 
 
-def over_pairs(function: Callable[[Array, Array], Any], shape: tuple[int, int, int]) -> Any:
+def over_pairs(
+    function: Callable[[Array, Array], Any], shape: tuple[int, int, int], sharding: Any = None
+) -> Any:
     """`function(state, action)` for every pair, a chunk of states at a time, derivatives too."""
     S, A, events = shape
     actions = jnp.arange(A, dtype=jnp.int32)
@@ -76,6 +75,7 @@ def over_pairs(function: Callable[[Array, Array], Any], shape: tuple[int, int, i
     @jax.checkpoint
     def chunk(start: Array) -> Any:
         states = jnp.minimum(start + jnp.arange(size, dtype=jnp.int32), S - 1)
+        states = states if sharding is None else lax.with_sharding_constraint(states, sharding)
         return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(states, actions)
 
     if count == 1:

@@ -6,15 +6,9 @@ from jax.typing import ArrayLike
 
 from jaxdp.core.arrays import contract, pick
 from jaxdp.core.inputs import as_floats, as_indices
-from jaxdp.model.transitions import (
-    Fold,
-    Followed,
-    Terms,
-    Transitions,
-    finish,
-    fold_last,
-    normalised,
-)
+from jaxdp.model.folds import Fold, Terms, finish, fold_last, normalised
+from jaxdp.model.transitions import Transitions
+from jaxdp.model.wrappers import Followed
 
 
 class Exogenous(Transitions):
@@ -71,12 +65,12 @@ class Exogenous(Transitions):
             return jnp.broadcast_to(jnp.arange(N, dtype=jnp.int32), (N, self.width, N))
         return self.choices.reshape(N, self.width, -1)
 
-    def audit(self, states: int) -> tuple[Array, Array, Array]:
+    def audit(self, states: int) -> list[Array]:
         targets = self._targets(states)
         row_total, negative = self.shock.sum(1)[:, None], (self.shock < 0).any(1)[:, None]
         stray = (targets < 0) | (targets >= len(targets))
         tables = jnp.broadcast_arrays(row_total, negative, stray)
-        return tuple(table.reshape(states, -1) for table in tables)  # type: ignore[return-value]
+        return [table.reshape(states, -1) for table in tables]
 
     def expect(self, v: Array) -> Array:
         Z = self.width

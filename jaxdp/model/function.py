@@ -15,8 +15,8 @@ from jaxdp.core.arrays import sums
 from jaxdp.core.inputs import as_floats
 from jaxdp.core.tree import Tree, static
 from jaxdp.model.computed import Computed, over_pairs
+from jaxdp.model.folds import normalised
 from jaxdp.model.mdp import MDP, refuse_oversize
-from jaxdp.model.transitions import normalised
 
 
 class Grid(Tree):

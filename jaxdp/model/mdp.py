@@ -55,7 +55,8 @@ class MDP(Tree):
     ) -> None:
         with jax.ensure_compile_time_eval():
             vars(self).update(_fields(P, R, mask, terminal, start))
-            if self.R.ndim == 2 and is_concrete(self):
+        if self.R.ndim == 2 and is_concrete(self):
+            with jax.core.eval_context():  # now, even inside a caller's jit
                 self._check_now()
 
     def _check_now(self) -> None:
@@ -77,6 +78,11 @@ class MDP(Tree):
             raise ValueError(
                 f"this MDP is a batch of shape {self.R.shape[:-2]}; map over it, as in "
                 "jax.vmap(jaxdp.solve, (0, None))(mdp, gamma)"
+            )
+        if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(self)):
+            raise ValueError(
+                "this MDP is sharded over explicit mesh axes; use jaxdp.split_states(mdp, mesh), "
+                "or a mesh with axis_types=jax.sharding.AxisType.Auto"
             )
         return Model.audited(_transitions(self.P), self.R, self.terminal)
 

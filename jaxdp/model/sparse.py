@@ -12,17 +12,9 @@ from jaxdp.core.arrays import lookup, pick
 from jaxdp.core.inputs import as_floats, as_indices
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import Tree, static
-from jaxdp.model.transitions import (
-    Fold,
-    Followed,
-    Terms,
-    Transitions,
-    audit_rows,
-    finish,
-    fold_last,
-    fold_listed,
-    weighted,
-)
+from jaxdp.model.folds import Fold, Terms, audit_rows, finish, fold_last, fold_listed, weighted
+from jaxdp.model.transitions import Transitions
+from jaxdp.model.wrappers import Followed
 
 FEW_SUCCESSORS = 8  # up to here the sum over successors is written out
 SPILL_WIDTH = 32
@@ -97,17 +89,13 @@ class Sparse(Transitions):
         *batch, S, A, _ = self.successors.shape
         return tuple(batch), S, A
 
-    def audit(self, states: int) -> tuple[Array, Array, Array]:
-        row_total, negative, stray = audit_rows(self.successors, self.probabilities, states)
-        if spill := self.spill:
-            more = audit_rows(spill.successors, spill.probabilities, states)
-            at = spill.states, spill.actions
-            return (
-                row_total.at[at].add(more[0]),
-                negative.at[at].max(more[1]),
-                stray.at[at].max(more[2]),
-            )
-        return row_total, negative, stray
+    def audit(self, states: int) -> list[Array]:
+        tables = audit_rows(self.successors, self.probabilities, states)
+        if not (spill := self.spill):
+            return tables
+        total, *flags = (table.at[spill.states, spill.actions] for table in tables)
+        more, *found = audit_rows(spill.successors, spill.probabilities, states)
+        return [total.add(more), *(flag.max(x) for flag, x in zip(flags, found, strict=True))]
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
         successors, p = self.successors, self.probabilities

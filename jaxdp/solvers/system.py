@@ -10,7 +10,8 @@ from jaxdp.core.calculus import transpose
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.tree import Tree, static
 from jaxdp.equation.problem import Decision, Problem
-from jaxdp.model.transitions import Followed, Transitions
+from jaxdp.model.transitions import Transitions
+from jaxdp.model.wrappers import Followed
 
 LAZINESS = 0.25  # the part of each average-reward sweep that stays put, against periodic chains
 

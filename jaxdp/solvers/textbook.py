@@ -20,7 +20,7 @@ from jaxdp.core.rounding import roundoff
 from jaxdp.core.tree import static
 from jaxdp.equation.choice import choose
 from jaxdp.equation.problem import Point, Problem
-from jaxdp.model.transitions import normalised
+from jaxdp.model.folds import normalised
 from jaxdp.solvers.linear import solve_exactly
 from jaxdp.solvers.method import Method
 from jaxdp.solvers.system import System

@@ -1,0 +1,57 @@
+"""Combining the outcomes of a row, for the kinds of transitions that list them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp.core.arrays import reduce_together, sums
+
+Terms = Callable[[Array, Array], Sequence[Array]]
+Fold = Literal["mean", "max"]
+
+LOWEST = np.iinfo(np.int32).min  # "max" folds run over int32 labels
+
+
+def weighted(p: Array, values: Sequence[Array], how: Fold) -> list[Array]:
+    """What each outcome adds to a fold. A mean also carries the weights, for their total."""
+    if how == "max":
+        return [jnp.where(p > 0, x, LOWEST) for x in values]
+    return [*(p * x for x in values), lax.stop_gradient(p)]
+
+
+def fold_last(p: Array, values: Sequence[Array], how: Fold) -> list[Array]:
+    """Combine the outcomes that lie along the last axis."""
+    terms = weighted(p, values, how)
+    return reduce_together(terms, lax.max, LOWEST) if how == "max" else sums(*terms)
+
+
+def fold_listed(outcomes: Sequence[list[Array]], how: Fold) -> list[Array]:
+    """Combine a few outcomes, each already `weighted`."""
+    op = jnp.maximum if how == "max" else jnp.add
+    return [functools.reduce(op, terms) for terms in zip(*outcomes, strict=True)]
+
+
+def finish(combined: list[Array], how: Fold) -> list[Array]:
+    """Turn combined outcomes into the fold's results."""
+    if how == "max":
+        return combined
+    *totals, weight = combined
+    return [x / jnp.maximum(weight, 0.5) for x in totals]
+
+
+def normalised(p: Array) -> Array:
+    """Rows divided by their totals."""
+    p = jnp.where(p >= 0, p, 0)
+    weight = lax.stop_gradient(p.sum(-1, keepdims=True))
+    return p / jnp.where(weight > 0, weight, 1)
+
+
+def audit_rows(successors: Array, p: Array, states: int) -> list[Array]:
+    """`Transitions.audit` for rows that lie along the last axis. Padding may point anywhere."""
+    stray = ((successors < 0) | (successors >= states)) & (p != 0)
+    row_total, negatives, strays = sums(p, (p < 0).astype(p.dtype), stray.astype(p.dtype))
+    return [row_total, negatives > 0, strays > 0]
