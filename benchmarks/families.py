@@ -4,9 +4,9 @@ Those with an `xp` argument also run in `jax.numpy`, to make large problems on a
 """
 
 import numpy as np
-from scipy.stats import norm
+import scipy.stats
 
-from benchmarks.models import Dense, Shocked, Sparse
+from benchmarks.models import Dense, Inventory, Shocked, Sparse
 
 
 def scaled(count, size, least=2):
@@ -23,7 +23,7 @@ def batch(rng, size, xp=np, *, count=4096, S=32, A=4):
 
 
 def stock(rng, size, xp=np, *, S=2000, A=16, gamma=0.99):
-    """A level that the action pushes up or down under heavy-tailed noise: dense, and slow to mix."""
+    """A level that the action pushes up or down under heavy-tailed noise: slow to mix."""
     S = scaled(S, size**0.5, 8)
     level, push = xp.arange(S), xp.linspace(-0.03, 0.03, A) * S
     distance = (level - (level[:, None] + push)[..., None]) / (0.01 * S)
@@ -68,8 +68,96 @@ def savings(rng, size, xp=np):
     persistence, noise = 0.9, 0.1
     income = np.linspace(-3, 3, 25) * noise / np.sqrt(1 - persistence**2)
     cuts = np.r_[-np.inf, (income[:-1] + income[1:]) / 2, np.inf]
-    shock = np.diff(norm.cdf(cuts, persistence * income[:, None], noise))
+    shock = np.diff(scipy.stats.norm.cdf(cuts, persistence * income[:, None], noise))
     assets = xp.linspace(0.01, 10, scaled(400, size**0.5))
     cash = rng.uniform(1.009, 1.011) * assets[:, None] + np.exp(income)
     spent = cash.reshape(-1, 1) - assets
     return Shocked(shock, xp.where(spent > 0, xp.log(xp.where(spent > 0, spent, 1)), -np.inf), 0.98)
+
+
+def inventory(rng, size):
+    """De Moor, Gijsbrechts and Boute's perishables at MDPax's costs, sold oldest first."""
+    n, demand = scaled(11, size**0.2), np.arange(26, dtype=np.int16)
+    law = np.diff(np.r_[0, scipy.stats.gamma.cdf(demand[:-1] + 0.5, 4), 1])
+    ages = np.indices((n,) * Inventory.LIFE, np.int16).reshape(Inventory.LIFE, -1, 1)
+    sold_out = ages[::-1].cumsum(0, np.int16)[::-1]  # the demand that clears each age
+    *kept, expired = (sold_out - demand).clip(0, ages)
+    cost = (5 * (demand - sold_out[0]).clip(0) + 7 * expired + sum(kept)) @ law
+    kept = np.ravel_multi_index(kept, (n,) * len(kept)).astype(np.int32)
+    return Inventory(kept, law, -cost[:, None] - 3 * np.arange(n), 0.99)
+
+
+def huge(rng, size):
+    """Ten million states with 4 actions and 4 successors, made in float32."""
+    shape = scaled(10_000_000, size), 4, 4
+    weights = rng.random(shape, np.float32) + np.float32(0.01)
+    weights /= weights.sum(-1, keepdims=True)
+    successors = rng.integers(0, shape[0], shape, np.int32)
+    return Sparse(successors, weights, rng.random(shape[:2], np.float32), 0.99)
+
+
+def scattered(rng, size, *, S, A, gamma=0.99):
+    """Dense random rows, each with most of its weight on a few states."""
+    S = scaled(S, size**0.5, 8)
+    weights = rng.random((S, A, S)) ** 20 + 1e-6
+    return Dense(weights / weights.sum(-1, keepdims=True), rng.random((S, A)), gamma)
+
+
+def decomposable(rng, size, *, S):
+    """Eight clusters of unequal worth, which are hardly ever left."""
+    P, R, _ = scattered(rng, size, S=S, A=4)
+    cluster = np.arange(len(R)) * 8 // len(R)
+    P *= np.where(cluster[:, None, None] == cluster, 1, 1e-5)
+    return Dense(P / P.sum(-1, keepdims=True), R * rng.random(8)[cluster, None], 0.999)
+
+
+def banded(rng, size, *, S):
+    """A walk on a line, whose drift is the action."""
+    S = scaled(S, size, 8)
+    successors = np.arange(S)[:, None, None] + np.arange(-2, 3)[:, None] + np.arange(-3, 4)
+    R = np.sin(np.arange(S) / 40)[:, None] + 0.3 * rng.random((S, 5))
+    weights = rng.dirichlet(np.ones(7), (S, 5))
+    return Sparse(successors.clip(0, S - 1).astype(np.int32), weights, R, 0.99)
+
+
+def masked(rng, size, *, S):
+    """Of 64 actions, about four are allowed in each state."""
+    model = garnet(rng, size, S=S, A=64, K=3)
+    draws = rng.random(model.R.shape)
+    allowed = (draws < 1 / 16) | (draws == draws.min(1, keepdims=True))
+    return model._replace(R=np.where(allowed, model.R, -np.inf))
+
+
+def patients(rng, size, *, gamma=0.999):
+    """Like ICU-Sepsis: severity wanders until one of two ends, and only recovery pays."""
+    S, A = scaled(716, size**0.5, 12), 25
+    severity = np.linspace(0, 1, S)
+    near = np.exp(-abs(severity[:, None, None] - severity) * 10)
+    P = near * rng.random((S, A, S)) * (rng.random((S, A, S)) < 0.1) + np.eye(S)[:, None] * 0.1
+    P[..., -2:] = 0
+    P[-2:, :, 0] = 1
+    ends = rng.uniform(0.02, 0.15, (S, A, 1))
+    dies = severity[:, None] ** 2 * rng.uniform(0.5, 1, (S, A))
+    P *= (1 - ends) / P.sum(-1, keepdims=True)
+    P[..., -2:] = ends * np.stack([dies, 1 - dies], -1)
+    R = P[..., -1].copy()
+    P[-2:], R[-2:] = np.eye(S)[-2:, None], 0
+    return Dense(P, R, gamma)
+
+
+def taxi(rng, size):
+    """Gymnasium's Taxi, with one more state in which the episode is over."""
+    from gymnasium.envs.toy_text import TaxiEnv
+
+    table = np.array([[row[a][0] for a in range(6)] for row in TaxiEnv().P.values()], float)
+    p, following, R, over = np.vstack([table, np.tile([1, 0, 0, 1], (1, 6, 1))]).transpose(2, 0, 1)
+    successors = np.where(over, len(table), following).astype(np.int32)
+    return Sparse(successors[..., None], p[..., None].copy(), R.copy(), 0.99)
+
+
+def one_slow(rng, size):
+    """A batch in which one member is a corridor, with its only reward at the far end."""
+    P, R, _ = batch(rng, size, count=512, S=64)
+    P[0], R[0] = np.eye(64)[(np.arange(64)[:, None] + [-1, 0, 0, 1]).clip(0, 63)], 0
+    R[0, -1] = 1
+    return Dense(P, R, 0.999)

@@ -22,6 +22,7 @@ import jax
 import numpy as np
 
 PATIENCE = 300  # seconds for a set-up, a reference, or one run of ours
+SLOW = 2  # seconds
 FLOAT32_TOL = float(np.finfo(np.float32).eps) ** 0.5  # relative; about jaxdp's default
 
 
@@ -50,7 +51,7 @@ class Peer:
 
 @dataclass
 class Case:
-    """One row of a table. Its ratio is the fastest peer's time over ours, unless `cost` is given."""
+    """One row of a table: the fastest peer's time over ours, or else its `cost`."""
 
     name: str
     build: Callable[..., Any]  # (rng, size) -> a problem, or a function that makes it in the child
@@ -136,32 +137,26 @@ def _measure(case, prepare, problem, truth, precision, limit=None):
     """The record of one contender; a `limit` on each run marks a peer, which starts warm."""
     jax.config.update("jax_enable_x64", precision == "float64")
     problem = problem() if callable(problem) else problem
-    tol = (
-        case.tol
-        if precision == "float64"
-        else _tolerance(case, precision, truth)
-        if limit
-        else None
-    )
+    tol = _tolerance(case, precision, truth) if limit or precision == "float64" else None
     job = prepare(problem, tol)
 
-    def run():
+    def run(job):
         with _deadline(limit or PATIENCE):
             start = time.perf_counter()
             result = job.call()
             return time.perf_counter() - start, result
 
-    first, result = run()
+    first, result = run(job)
     answer = np.array(job.read(result), float)
     del result
     times, end = [first], time.perf_counter() + case.repeat_for
     memory = _watch_memory()
-    # A peer's slow run isn't repeated, and our first one, which compiles, is never the only one.
-    while len(times) < (3 if min(times) < 2 else 1 if limit else 2) or time.perf_counter() < end:
-        if len(times) > 5000 or (limit and first > 2):
-            break
+    # A peer's slow run isn't repeated. Our first one, which compiles, is never the only one.
+    while (len(times) < 3 or time.perf_counter() < end) and not (
+        min(times) > SLOW and (limit or len(times) > 1)
+    ):
         job = prepare(problem, tol) if job.single_use else job
-        times.append(run()[0])
+        times.append(run(job)[0])
     record = {"seconds": min(times), "first": first, "runs": len(times), "memory": memory()}
     record["model"] = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(problem))
 

@@ -1,7 +1,7 @@
 """The forms of a problem, as bare arrays, so that every solver gets the same work.
 
-A reward of -inf forbids an action. Each form has `expect(v)`, `[S, A]` in plain JAX; `rows()`, a
-SciPy matrix whose row `s * A + a` is P[s, a]; and `mdp()`, jaxdp's form.
+A reward of -inf forbids an action. `expect(v)` is `[S, A]`, in plain JAX; `rows()` is a SciPy
+matrix whose row `s * A + a` is P[s, a]; and `mdp()` is jaxdp's form.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 
 import jaxdp
+import jaxdp.problems
 
 
 class Dense(NamedTuple):
@@ -70,6 +71,25 @@ class Shocked(NamedTuple):
         return jaxdp.MDP(jaxdp.Exogenous(self.shock), self.R)
 
 
+class Inventory(NamedTuple):
+    """Perishable stock by age, newest first. Demand d leaves the ages numbered `kept[s, d]`."""
+
+    kept: Any
+    demand: Any
+    R: Any
+    gamma: Any
+
+    LIFE = 5
+
+    def expect(self, v):
+        by_order = v.reshape(self.R.shape[1], -1).T
+        return sum(p * by_order[kept] for p, kept in zip(self.demand, self.kept.T, strict=True))
+
+    def mdp(self):
+        most = self.R.shape[1] - 1, len(self.demand) - 1
+        return jaxdp.problems.perishable_inventory(self.LIFE, 1, *most, issue="fifo")
+
+
 def _rows(successors, probabilities):
     S, A, K = successors.shape
     starts = np.arange(S * A + 1, dtype=np.int32) * K
@@ -100,3 +120,25 @@ def members(model):
 def joined(model, answers):
     """The members' answers, in the shape of the batch's."""
     return np.array(answers) if batch_axes(model) else answers[0]
+
+
+def some_policy(model):
+    """A fixed choice among the allowed actions."""
+    draws = np.random.default_rng(0).random(model.R.shape)
+    return np.where(np.isfinite(model.R), draws, -1).argmax(-1)
+
+
+def some_values(model):
+    return np.cos(np.arange(model.R.shape[-2]))
+
+
+def followed(model):
+    """A dense or sparse model with the one action of `some_policy`."""
+    pairs = np.arange(len(model.R))[:, None], some_policy(model)[:, None]
+    return type(model)(*(array[pairs] for array in model[:-1]), model.gamma)
+
+
+def chain(model):
+    """The transition matrix of `some_policy`, dense or SciPy's."""
+    model = followed(model)
+    return model.P[:, 0] if isinstance(model, Dense) else model.rows()

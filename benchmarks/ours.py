@@ -11,7 +11,7 @@ from benchmarks.harness import Job, blocking
 from benchmarks.models import batch_axes
 
 
-def _job(function, model, read, transform=lambda function: function):
+def job(function, model, read, transform=lambda function: function):
     """`function(mdp, gamma)`: under `jit` and `vmap` for a batch, and otherwise as it is."""
     if axes := batch_axes(model):
         function, transform = jax.vmap(function, axes), jax.jit
@@ -19,8 +19,8 @@ def _job(function, model, read, transform=lambda function: function):
     return Job(blocking(transform(function), jax.block_until_ready(model.mdp()), gamma), read)
 
 
-def solve(model, tol, solver=jaxdp.solve):
-    return _job(partial(solver, tol=tol), model, lambda solution: solution.check().v)
+def solve(model, tol, solver=jaxdp.solve, **options):
+    return job(partial(solver, tol=tol), model, lambda solution: solution.check().v, **options)
 
 
 def gradient(model, tol, temperature=None):
@@ -33,4 +33,4 @@ def gradient(model, tol, temperature=None):
 
         return jax.grad(mean_value, has_aux=True)(mdp.R)[::-1]
 
-    return _job(differentiate, model, partial(truth.with_gradient, model), jax.jit)
+    return job(differentiate, model, partial(truth.with_gradient, model), jax.jit)

@@ -1,16 +1,21 @@
-"""The peers. Models are put in each one's own form, and code is compiled, before the clock starts."""
+"""The peers. Each builds its own form of the model, and compiles, before the clock starts."""
 
 import functools
 import itertools
+import json
+import subprocess
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
+import scipy.linalg
 import scipy.sparse
+from scipy.sparse import linalg
 
 from benchmarks import families, plain, truth
 from benchmarks.harness import Job, Peer, Skip, blocking
-from benchmarks.models import Dense, joined, members
+from benchmarks.models import Dense, chain, followed, joined, members, some_policy
 
 ENDLESS = 10**9  # iterations: only the tolerance, or the time limit, stops a peer
 MOST_LISTED = 20_000_000  # mdpsolver takes Python lists, at some 70 bytes an entry
@@ -72,7 +77,7 @@ def _mdpsolver_model(model):
     return solver
 
 
-def _mdpsolver_solve(algorithm, model, tol, **options):
+def _mdpsolver_solve(algorithm, model, tol, read=lambda v: v, **options):
     entries = np.count_nonzero(model[0]) if isinstance(model, Dense) else model[0].size
     entries = model.R.size * len(model.shock) if hasattr(model, "shock") else entries
     if entries * np.size(model.gamma) > MOST_LISTED:
@@ -82,7 +87,7 @@ def _mdpsolver_solve(algorithm, model, tol, **options):
         model,
         _mdpsolver_model,
         lambda solver: solver.solve(algorithm, tol, **options),
-        lambda solver, _: solver.getValueVector(),
+        lambda solver, _: read(np.array(solver.getValueVector())),
         single_use=True,
     )
 
@@ -108,6 +113,104 @@ def _toolbox_solve(model, tol):
         return PolicyIteration(*(shared or _toolbox_arrays(member)), member.gamma)
 
     return each(model, build, PolicyIteration.run, lambda solver, _: solver.V, single_use=True)
+
+
+def _mdpsolver_gain(algorithm, model, tol):
+    def gain(bias):
+        change = (model.R + (model.rows() @ bias).reshape(model.R.shape)).max(1) - bias
+        return (change.min() + change.max()) / 2
+
+    return _mdpsolver_solve(algorithm, model, tol, gain, criterion="average")
+
+
+def _toolbox_gain(model, tol):
+    from mdptoolbox.mdp import RelativeValueIteration
+
+    solver = RelativeValueIteration(*_toolbox_arrays(model), tol, ENDLESS)
+    return Job(solver.run, lambda _: solver.average_reward, single_use=True)
+
+
+def _quantecon_finite(model, tol):
+    from quantecon.markov import backward_induction
+
+    return each(model, discrete_dp, lambda ddp: backward_induction(ddp, truth.HORIZON)[0])
+
+
+def _quantecon_evaluate(model, tol):
+    return Job(partial(discrete_dp(model).evaluate_policy, some_policy(model)))
+
+
+def _quantecon_sweeps(model, tol):
+    ddp, policy = discrete_dp(model), some_policy(model)
+
+    def sweep():
+        v = np.zeros(len(policy))
+        ddp.operator_iteration(ddp.T_sigma(policy), v, ENDLESS, tol * (1 - model.gamma))
+        return v
+
+    return Job(sweep)
+
+
+def _quantecon_stationary(model, tol):
+    ddp, policy = discrete_dp(model), some_policy(model)
+    if len(policy) > MOST_DENSIFIED:
+        raise Skip("too large for dense matrices")
+    return Job(lambda: ddp.controlled_mc(policy).stationary_distributions[0])
+
+
+def _quantecon_simulate(model, tol):
+    ddp, policy = discrete_dp(model), some_policy(model)
+    rewards = followed(model).R[:, 0]
+    return Job(
+        lambda: rewards[ddp.controlled_mc(policy).simulate(truth.STEPS, 0, None, 0)], np.mean
+    )
+
+
+def _scipy(equations, method, model, tol):
+    """Select the policy's rows, and solve the linear `equations(P, rewards, gamma)`."""
+    S, A = model.R.shape
+    rows = model.P.reshape(S * A, S) if isinstance(model, Dense) else model.rows()
+    chosen = np.arange(S) * A + some_policy(model)
+
+    def solve():
+        matrix, right = equations(rows[chosen], model.R.ravel()[chosen], model.gamma)
+        if method == "BiCGSTAB":  # this residual is enough for an error within tol
+            return linalg.bicgstab(matrix, right, rtol=0, atol=tol * (1 - model.gamma))[0]
+        return (linalg.spsolve if scipy.sparse.issparse(rows) else scipy.linalg.solve)(
+            matrix, right
+        )
+
+    return Job(solve)
+
+
+def _by_scipy(equations):
+    return [Peer(f"SciPy {m}", partial(_scipy, equations, m)) for m in ("BiCGSTAB", "direct")]
+
+
+def _arpack(model, tol):
+    P = chain(model).T
+    return Job(lambda: linalg.eigs(P, 1, tol=tol / 100)[1][:, 0].real, lambda x: x / x.sum())
+
+
+def mdpax(method, python):
+    """MDPax on an `Inventory`, in a process of its own environment that solves when asked."""
+
+    def prepare(model, tol):
+        if not python:
+            raise Skip("needs --mdpax-python")
+        settings = model.LIFE, model.R.shape[1] - 1, len(model.demand) - 1, model.gamma, tol
+        command = [python, Path(__file__).with_name("mdpax_server.py"), method, *map(str, settings)]
+        server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+        def ask(request):
+            server.stdin.write(request + b"\n")
+            server.stdin.flush()
+            return json.loads(server.stdout.readline())
+
+        ask(b"warm up")
+        return Job(partial(ask, b"solve"), lambda _: ask(b"values"))
+
+    return Peer(f"MDPax {method}", prepare)
 
 
 def in_jax(solver, model, read=lambda result: result):
@@ -161,3 +264,13 @@ FOR_GRADIENT = [
     Peer("Optimistix Newton", partial(_optimistix, "Newton"), "optimistix"),
     Peer("Optimistix sweeps", partial(_optimistix, "FixedPointIteration"), "optimistix"),
 ]
+FOR_AVERAGE = [
+    Peer("pymdptoolbox RVI", _toolbox_gain, "mdptoolbox"),
+    *(Peer(f"mdpsolver {m.upper()}", partial(_mdpsolver_gain, m), "mdpsolver") for m in METHODS),
+]
+FOR_FINITE = [quantecon("", _quantecon_finite)]
+FOR_SWEEPS = [quantecon("sweeps", _quantecon_sweeps)]
+FOR_EVALUATE = [*_by_scipy(truth.value_equations), quantecon("", _quantecon_evaluate)]
+FOR_OCCUPANCY = _by_scipy(truth.visit_equations)
+FOR_STATIONARY = [Peer("SciPy ARPACK", _arpack), quantecon("", _quantecon_stationary)]
+FOR_SIMULATE = [quantecon("", _quantecon_simulate)]

@@ -30,7 +30,7 @@ def render(title, report):
     lines += [f"| {' | '.join(line)} |" for line in grid] + [""]
 
     ratios = [ratio for row in rows if "cost" not in row and (ratio := _ratio(row))]
-    if ratios:
+    if len(ratios) > 1 and len(ratios) == len(rows):
         mean = statistics.geometric_mean(ratios)
         lines += [f"Geometric mean of {len(ratios)} ratios: {mean:.3g}x.", ""]
     absent = {}
@@ -53,27 +53,28 @@ def _ratio(row, precision=None):
 
 
 def _merit(row):
-    """Failures first; then by ratio, or by the room left under a cost's limit; then by first call."""
+    """Failures first; then by ratio, or by the room under a cost's limit; then by first call."""
     merit = _ratio(row)
     if "cost" in row:
-        merit = row["target"] / (row["cost"][1] or math.inf)
+        merit = (row["target"] or 0) / (row["cost"][1] or math.inf)
     return not failed(row), merit or math.inf, -_sides(row)[0].get("first", 0)
 
 
 def _cells(row):
     ours, name, peer = _sides(row)
     single = _sides(row, "float32")[0] if len(row["ours"]) > 1 else {}
-    ratio, target = _speedup(row), f"{row['target']:g}x" if row["target"] else ""
+    ratio, goal = _speedup(row), row["target"]
+    target = goal and f"{goal:g}x" + " (missed)" * (0 < _ratio(row) < goal)
     if "cost" in row:
         label, cost = row["cost"]
-        ratio, target = f"{cost:.3g} {label}" if cost else "", f"≤ {row['target']:g}"
+        ratio = f"{cost:.4g} {label}" if cost else ""
+        target = goal and f"≤ {goal:g}" + " (missed)" * ((cost or 0) > goal)
     return {
         "case": row["name"],
         "ours": _time(ours),
         "against": f"{name}: {_time(peer)}" if name else "",
         "ratio": ratio,
-        "target": target
-        + " (missed)" * (_merit(row)[1] < (1 if "cost" in row else row["target"] or 0)),
+        "target": target or "",
         "first call": _seconds(ours["first"]) if "first" in ours else "",
         "extra memory": f"{ours['memory'] / 1e6:,.0f} MB" if "memory" in ours else "",
         "error": f"{ours['error']:.0e}" if "error" in ours else "",
