@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdp.model.computed import Computed
 from jaxdp.model.dense import Dense
-from jaxdp.model.mdp import MDP
+from jaxdp.model.mdp import MDP, as_transitions
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.split import Split
 
@@ -44,7 +44,9 @@ def split_batch(
         ]
         specs = tuple(WHOLE if axis is None else SPLIT for axis in axes)
         # With the check on, a gradient taken inside, in a shared array, would be summed over devices.
-        local = jax.shard_map(jax.vmap(function, axes), mesh=line, in_specs=specs, out_specs=SPLIT, check_vma=False)
+        local = jax.shard_map(
+            jax.vmap(function, axes), mesh=line, in_specs=specs, out_specs=SPLIT, check_vma=False
+        )
         return jax.tree.map(lambda x: x[:members], local(*padded))
 
     return mapped
@@ -57,9 +59,9 @@ def split_states(mdp: MDP, mesh: Mesh | None = None) -> MDP:
     """
     line, S = _line(mesh), mdp.num_states
     split, whole = NamedSharding(line, SPLIT), NamedSharding(line, WHOLE)
-    P = mdp.model().stored
-    if isinstance(P, Split):
-        raise ValueError("this model is split already; split the model that it was made from")
+    P = as_transitions(mdp.P, "P")
+    if isinstance(P, Split) or mdp.R.ndim != 2:
+        raise ValueError("split_states takes one model that isn't split yet; see split_batch")
     padding = -S % line.size if isinstance(P, Dense | Sparse) else 0
 
     def rows(table: Any, columns: int = 0) -> jax.Array:

@@ -31,7 +31,7 @@ class Enclosure(Tree):
 def enclose(problem: Problem, point: Point) -> Enclosure:
     """The bound from a point's residuals."""
     if problem.is_average:
-        return _average(problem, point)
+        return _average(point)
     discounted = _discounted(problem, point)
     if problem.ending is None:
         return discounted
@@ -53,15 +53,11 @@ def _discounted(problem: Problem, point: Point) -> Enclosure:
     return Enclosure(gain, bound, bound, spread, size)
 
 
-def _average(problem: Problem, point: Point) -> Enclosure:
+def _average(point: Point) -> Enclosure:
     """Odoni: the gain lies between the least and the greatest entry of Tw - w."""
     gain, spread = _midrange(point)
     bound = spread + point.noise
-    assert problem.typical_reward is not None
-    # A gain may be 0 by cancellation, so it can't be the only measure of size.
-    return Enclosure(
-        gain, bound, bound, spread, jnp.maximum(abs(gain), problem.typical_reward / 16)
-    )
+    return Enclosure(gain, bound, bound, spread, abs(gain))
 
 
 def _total(cost: Array, point: Point) -> Enclosure:

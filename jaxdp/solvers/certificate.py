@@ -20,18 +20,20 @@ from jaxdp.core.control import repeat, select, when
 from jaxdp.core.rounding import default_tolerance, roundoff
 from jaxdp.core.status import Status, first_failure, status_if
 from jaxdp.equation.bounds import GUESSED_HORIZON, advantages
-from jaxdp.equation.choice import as_probs, choice_error
+from jaxdp.equation.choice import as_probs
 from jaxdp.equation.problem import Decision, Problem, level_within
 from jaxdp.solvers.adaptive import Adaptive
-from jaxdp.solvers.loop import Limits, Run, first_point, iterate
+from jaxdp.solvers.loop import Run, first_point, iterate
 from jaxdp.solvers.method import Method
+from jaxdp.solvers.stopping import Limits
 
-ROUNDS = 4
+ROUNDS = 5
+THINNING = 1e-3  # of the margin per step, each time that it proves too wide
 LENIENCY = 10  # the default tolerance stretches this far where rounding allows no better
 
 
 class Answer(NamedTuple):
-    """Values w + level(gain), within `bound` of the truth, and a decision that loses `loss` at most."""
+    """Values within `bound` of the truth, and a decision that loses `loss` at most."""
 
     w: Array
     gain: Array
@@ -46,7 +48,7 @@ class Answer(NamedTuple):
 def first_answer(problem: Problem, method: Method, run: Run, policy0: Array | None) -> Answer:
     """What the run's last backup certifies. Ties go to the policy that the user or method holds."""
     point, enclosure = run.point, run.enclosure
-    finished = run.status == 0
+    finished = run.standing.status == 0
     # True ties differ by about the residual that is left.
     tight = enclosure.guess <= default_tolerance(point.w.dtype) * enclosure.size
     current = None if policy0 is None else Decision(policy0)
@@ -58,14 +60,24 @@ def first_answer(problem: Problem, method: Method, run: Run, policy0: Array | No
     bound = enclosure.bound + lag * (1 + 4 * roundoff(lag.dtype))
     loss = 4 * enclosure.bound
     return Answer(
-        point.w, gain, point.future, point.decision, bound, loss, enclosure.size, run.status
+        point.w,
+        gain,
+        point.future,
+        point.decision,
+        bound,
+        loss,
+        enclosure.size,
+        run.standing.status,
     )
 
 
-def verdict(answer: Answer, limits: Limits) -> Array:
+def verdict(problem: Problem, answer: Answer, limits: Limits) -> Array:
     """The final status."""
-    allowed = limits.tolerance(answer.size) * jnp.where(limits.tol < 0, LENIENCY, 1)
-    return first_failure(answer.status, status_if(~(answer.bound <= allowed), Status.PRECISION))
+    size = LENIENCY * answer.size
+    if problem.typical_reward is not None:  # a gain may be 0, so it can't be the only measure
+        size = jnp.maximum(size, problem.typical_reward)
+    missed = ~(answer.bound <= limits.tolerance(size))
+    return first_failure(answer.status, status_if(missed, Status.PRECISION))
 
 
 def is_rough(answer: Answer, limits: Limits) -> Array:
@@ -73,42 +85,48 @@ def is_rough(answer: Answer, limits: Limits) -> Array:
     return (answer.status == 0) & ~(answer.bound <= limits.tolerance(answer.size))
 
 
+class _Round(NamedTuple):
+    answer: Answer
+    number: Array
+    thinness: Array
+    hopeful: Array
+
+
 def sharpen(problem: Problem, answer: Answer, limits: Limits) -> Answer:
     """Solve for the error of an answer until its bound is within the tolerance, or stops falling."""
 
-    def going(state: tuple[Answer, Array, Array]) -> Array:
-        answer, attempt, hopeful = state
-        return is_rough(answer, limits) & hopeful & (attempt < ROUNDS)
+    def going(state: _Round) -> Array:
+        return is_rough(state.answer, limits) & state.hopeful & (state.number < ROUNDS)
 
-    def improve(state: tuple[Answer, Array, Array]) -> tuple[Answer, Array, Array]:
-        old, attempt, _ = state
-        new = _enclosed(problem, old, limits, attempt)
-        # A margin that was too wide makes a cheap loop pay, so only the last attempt is believed.
-        failed = (new.status != 0) & (attempt == ROUNDS - 1) & jnp.isinf(old.bound)
+    def improve(state: _Round) -> _Round:
+        old, first = state.answer, state.number == 0
+        new = _enclosed(problem, old, limits, state.thinness, own_policy=first)
+        # A margin that is too wide makes a cheap loop pay, so only the last failure is believed.
+        failed = (state.number == ROUNDS - 1) & jnp.isinf(old.bound)
         better = (new.status == 0) & ((new.bound < old.bound) | jnp.isinf(old.bound))
         answer = select(better, new, old._replace(status=jnp.where(failed, new.status, 0)))
-        return answer, attempt + 1, (new.bound < old.bound / 2) | (attempt == 0) | problem.is_total
+        too_wide = (new.status != 0) | (jnp.isfinite(new.bound) & ~first)
+        hopeful = (new.bound < old.bound / 2) | first | problem.is_total
+        return _Round(
+            answer, state.number + 1, state.thinness * jnp.where(too_wide, THINNING, 1), hopeful
+        )
 
     def rounds(answer: Answer) -> Answer:
-        return repeat(going, improve, (answer, jnp.int32(0), jnp.bool_(True)))[0]
+        first = _Round(answer, jnp.int32(0), jnp.full_like(answer.bound, THINNING), jnp.bool_(True))
+        return repeat(going, improve, first).answer
 
     # Without the branch, XLA would hoist work out of the loop and do it even when it isn't entered.
     return when(is_rough(answer, limits), rounds, answer)
 
 
-def _enclosed(problem: Problem, old: Answer, limits: Limits, attempt: Array) -> Answer:
-    w, ending, dtype = old.w, problem.ending, old.w.dtype
-    u = roundoff(dtype)
+def _enclosed(
+    problem: Problem, old: Answer, limits: Limits, thinness: Array, own_policy: Array
+) -> Answer:
+    """The answer midway between an upper and a lower solution for the error."""
+    w, ending, dtype, u = old.w, problem.ending, old.w.dtype, roundoff(old.w.dtype)
     advantage, error = advantages(problem, w, old.gain)
-    goal = jnp.minimum(limits.tolerance(old.size), default_tolerance(dtype) * old.size)
-    goal = jnp.maximum(goal, u * old.size)
-    least = (
-        4
-        * u
-        * ((problem.P.error + 10) * goal + choice_error(problem.R.shape[1], problem.temperature))
-    )
-    least += 16 * jnp.finfo(dtype).tiny * (old.size > 0)
-    margin = jnp.maximum(goal * 1e-3 ** (1 + attempt).astype(dtype), least)
+    goal = jnp.clip(limits.tolerance(old.size), u * old.size, default_tolerance(dtype) * old.size)
+    margin = jnp.maximum(goal * thinness, 4 * problem.noise(goal, goal))
     margin = jnp.where(problem.is_total, margin, 0)
     tol = jnp.where(problem.is_total, margin * GUESSED_HORIZON, goal / 16)
     inner = Limits(tol, jnp.maximum(limits.max_iterations, 10**6), jnp.int32(0))
@@ -118,31 +136,32 @@ def _enclosed(problem: Problem, old: Answer, limits: Limits, attempt: Array) -> 
         if problem.temperature is None:
             # The lower side first tries the answer's own policy, whose ties are settled by rule.
             others = as_probs(old.decision.policy, rewards) == 0
-            rewards = jnp.where((sign < 0) & (attempt == 0) & others, -jnp.inf, rewards)
-        stage = problem.replace(R=rewards, reward_error=None)
+            rewards = jnp.where((sign < 0) & own_policy & others, -jnp.inf, rewards)
+        stage, method = problem.replace(R=rewards, reward_error=None), Adaptive(brief=True)
         if ending is not None:
             stop = ending.stop - w + sign * margin
-            stage = stage.replace(ending=ending.replace(stop=stop, cost=0 * margin))
-        method = Adaptive(brief=True)
+            stage = stage.replace(ending=ending.replace(stop=stop, cost=jnp.zeros_like(margin)))
         run, _ = iterate(stage, method, first_point(stage, method, None, None), inner, jnp.int32(0))
-        unproved = jnp.where(run.enclosure.guess <= tol, 0, jnp.inf)
-        bound = jnp.where(problem.is_total, unproved, run.enclosure.bound)
-        return run.point.w, run.enclosure.gain, bound, run.point.decision, run.status
+        within_margin = jnp.where(run.enclosure.guess <= tol, 0, jnp.inf)
+        bound = jnp.where(problem.is_total, within_margin, run.enclosure.bound)
+        return run.point.w, run.enclosure.gain, bound, run.point.decision, run.standing.status
 
     ws, gains, bounds, decisions, statuses = lax.map(side, jnp.array([1, -1], dtype))
-    reach = bounds[0] / 2 + bounds[1] / 2
-    tilt = jnp.where(jnp.isfinite(reach), bounds[0] / 2 - bounds[1] / 2, 0)
-    width = gains[0] / 2 - gains[1] / 2
+    proved, half_gap = jnp.isfinite(bounds.sum()), lambda pair: pair[0] / 2 - pair[1] / 2
+    tilt = jnp.where(proved, half_gap(bounds), 0)
+    # Without a proof, the upper side alone is the better start for the next round.
+    w = level_within(problem, w + jnp.where(proved, ws.mean(0), ws[0]))
     if problem.is_average:
         gain = old.gain + (gains.mean() + tilt)
-        size = jnp.maximum(abs(gain), problem.typical_reward / 16)
-        half = abs(width) + reach + 2 * u * abs(gain)
+        size = abs(gain)
+        bound = abs(half_gap(gains)) + bounds.mean() + 2 * u * size
     else:
         gain = old.gain + (gains.mean() + problem.discount.delta * tilt)
-        size = magnitude(w + ws.mean(0) + problem.level(gain))
-        sizes = size + magnitude(ws[0]) + abs(problem.level(gain)) + abs(problem.level(gains[0]))
-        half = magnitude(ws[0] / 2 - ws[1] / 2 + problem.level(width)) + reach + 3 * u * sizes
-    w = level_within(problem, w + ws.mean(0))
+        size = magnitude(w + problem.level(gain))
+        sizes = size + magnitude(ws[0]) + problem.level(abs(gain) + abs(gains[0]))
+        bound = (
+            magnitude(half_gap(ws) + problem.level(half_gap(gains))) + bounds.mean() + 3 * u * sizes
+        )
     decision = jax.tree.map(lambda x: x[1], decisions)
     future = None if old.future is None else problem.P.expect(w)
-    return Answer(w, gain, future, decision, half, 2 * half, size, first_failure(*statuses))
+    return Answer(w, gain, future, decision, bound, 2 * bound, size, first_failure(*statuses))

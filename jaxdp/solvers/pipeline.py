@@ -18,11 +18,11 @@ from jaxdp.model.checked import Model
 from jaxdp.model.checks import policy_checks, value_checks
 from jaxdp.solvers import progress
 from jaxdp.solvers.derivative import differentiable
-from jaxdp.solvers.loop import Limits
 from jaxdp.solvers.method import Method
 from jaxdp.solvers.request import Scalars, effective
 from jaxdp.solvers.search import Found, Task, search
 from jaxdp.solvers.solution import Solution
+from jaxdp.solvers.stopping import Limits
 
 
 class Request(Tree):

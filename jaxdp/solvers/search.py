@@ -16,9 +16,10 @@ from jaxdp.equation.ending import Layout, reduced, steered, sure_to_stop, survey
 from jaxdp.equation.problem import Problem, back_up, level_within
 from jaxdp.solvers.certificate import Answer, first_answer, is_rough, sharpen, verdict
 from jaxdp.solvers.derivative import Root, Values
-from jaxdp.solvers.loop import Limits, Run, first_point, iterate
+from jaxdp.solvers.loop import Run, first_point, iterate
 from jaxdp.solvers.method import Method
 from jaxdp.solvers.solution import Trace
+from jaxdp.solvers.stopping import Limits
 
 TINY_ENTRIES = 1 << 17
 
@@ -73,7 +74,7 @@ def _search(task: Task) -> Found:
     if task.total:
         return _search_episodes(problem, task)
     run, trace = _run(problem, task)
-    return _found(problem, task, _certified(problem, task, run), run.iterations, trace)
+    return _found(problem, task, _certified(problem, task, run), run.standing.iterations, trace)
 
 
 def _run(problem: Problem, task: Task) -> tuple[Run, Trace | None]:
@@ -98,7 +99,7 @@ def _search_episodes(given: Problem, task: Task) -> Found:
         point = back_up(problem, level_within(problem, last.w), last.gain)
         run = run._replace(point=point, enclosure=enclose(problem, point))
         answer = _certified(problem, task, run)
-        w = jnp.where(run.status == 0, answer.w, last.w)
+        w = jnp.where(run.standing.status == 0, answer.w, last.w)
         answer = answer._replace(w=w, future=None, bound=answer.bound + magnitude(w - answer.w))
     else:
         point = first_point(problem, method, task.v0, task.policy0)
@@ -107,7 +108,7 @@ def _search_episodes(given: Problem, task: Task) -> Found:
             point = point.following(problem, decision)
         run, trace = iterate(problem, method, point, task.limits, task.status)
         answer = _certified(problem, task, run)
-    return _found(given, task, answer, run.iterations, trace, layout)
+    return _found(given, task, answer, run.standing.iterations, trace, layout)
 
 
 def _found(
@@ -118,7 +119,7 @@ def _found(
     trace: Trace | None,
     layout: Layout | None = None,
 ) -> Found:
-    status, decision, w = verdict(answer, task.limits), answer.decision, answer.w
+    status, decision, w = verdict(problem, answer, task.limits), answer.decision, answer.w
     ok = status == 0
     has_iterate = (status <= Status.GAIN_VARIES) & (status != Status.OVERFLOW)
     bounded = has_iterate & (status != Status.UNBOUNDED)
