@@ -196,7 +196,7 @@ def _stationary(walk: Walk) -> tuple[Array, Array]:
         return shares - chain.P.push(inside[:, None]) + jax.ops.segment_sum(inside, anchor, S)
 
     only = Decision(jnp.zeros(S, jnp.int32))
-    system = System.of(fixed.replace(typical_reward=fixed.discount.gamma), only)
+    system = System.of(fixed.replace(is_average=True), only)
     scale = jnp.where(recurrent, system.scale, 1)
     system = system.replace(moving=recurrent, scale=scale, anchor=anchor, transposed=True)
     return _reported(

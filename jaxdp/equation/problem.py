@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxdp.core.arrays import extremes, lookup, scrambled, stored
 from jaxdp.core.control import when
 from jaxdp.core.rounding import in_units
-from jaxdp.core.tree import Tree
+from jaxdp.core.tree import Tree, static
 from jaxdp.equation.choice import as_actions, break_ties, choice_error, choose, weigh
 from jaxdp.equation.graph import may_enter
 from jaxdp.model.transitions import Transitions
@@ -60,7 +60,6 @@ class Problem(Tree):
 
     Attributes:
         reward_error: The error that R has beyond its own rounding, [S, A], in roundoffs.
-        typical_reward: For average reward only: the size of the rewards.
     """
 
     P: Transitions
@@ -69,12 +68,7 @@ class Problem(Tree):
     temperature: Array | None = None
     reward_error: Array | None = None
     ending: Ending | None = None
-    typical_reward: Array | None = None
-
-    @property
-    def is_average(self) -> bool:
-        """Whether the criterion is average reward."""
-        return self.typical_reward is not None
+    is_average: bool = static(False)
 
     @property
     def is_total(self) -> Array | bool:

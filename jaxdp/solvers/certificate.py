@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.arrays import magnitude
+from jaxdp.core.arrays import magnitude, pick
 from jaxdp.core.control import repeat, select, when
 from jaxdp.core.rounding import default_tolerance, roundoff
 from jaxdp.core.status import Status, first_failure, status_if
 from jaxdp.equation.bounds import GUESSED_HORIZON, advantages
-from jaxdp.equation.choice import as_probs
+from jaxdp.equation.choice import as_actions, as_probs
 from jaxdp.equation.problem import Decision, Problem, level_within
 from jaxdp.solvers.adaptive import Adaptive
 from jaxdp.solvers.loop import Run, first_point, iterate
@@ -71,11 +71,16 @@ def first_answer(problem: Problem, method: Method, run: Run, policy0: Array | No
     )
 
 
-def verdict(problem: Problem, answer: Answer, limits: Limits) -> Array:
-    """The final status."""
-    size = LENIENCY * answer.size
-    if problem.typical_reward is not None:  # a gain may be 0, so it can't be the only measure
-        size = jnp.maximum(size, problem.typical_reward)
+def verdict(problem: Problem, answer: Answer, limits: Limits, v0: Array | None) -> Array:
+    """The final status, once nothing more can be done."""
+    # An answer may be 0, so it can't be the only measure of size.
+    rewards = abs(problem.R) + (0 if problem.reward_error is None else problem.reward_error)
+    earned = pick(rewards, as_actions(answer.decision.policy))
+    size = jnp.maximum(
+        LENIENCY * answer.size, jnp.where(earned < jnp.inf, earned, 0).mean() / LENIENCY
+    )
+    if v0 is not None:
+        size = jnp.maximum(size, roundoff(v0.dtype) * magnitude(v0))
     missed = ~(answer.bound <= limits.tolerance(size))
     return first_failure(answer.status, status_if(missed, Status.PRECISION))
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.arrays import best
 from jaxdp.core.calculus import spoiled, stand_in
 from jaxdp.core.status import Check, Status, enforce, first_failure, status_if, status_of
 from jaxdp.core.tree import Tree, is_concrete, static
@@ -89,9 +88,7 @@ def _solve(request: Request, thorough: bool) -> tuple[Solution, Array]:
             ended = absorbing(*lax.stop_gradient((whole.P, whole.R))) & (whole.discount.delta == 0)
             temperature = jnp.where(ended, 0, temperature)
         problem = whole.follow(effective(request.policy, model), temperature)
-    if request.average:
-        top = lax.stop_gradient(best(problem.R)[0])
-        problem = problem.replace(typical_reward=abs(top).mean())
+    problem = problem.replace(is_average=request.average)
 
     unhandled = (problem.discount.delta == 0) & (not request.may_be_total and not request.average)
     status = first_failure(
