@@ -105,7 +105,7 @@ def sharpen(problem: Problem, answer: Answer, limits: Limits) -> Answer:
 
     def improve(state: _Round) -> _Round:
         old, first = state.answer, state.number == 0
-        new = _enclosed(problem, old, limits, state.thinness, own_policy=first)
+        new = _enclosed(problem, old, limits, state.thinness, first)
         # A margin that is too wide makes a cheap loop pay, so only the last failure is believed.
         failed = (state.number == ROUNDS - 1) & jnp.isinf(old.bound)
         better = (new.status == 0) & ((new.bound < old.bound) | jnp.isinf(old.bound))
@@ -125,7 +125,7 @@ def sharpen(problem: Problem, answer: Answer, limits: Limits) -> Answer:
 
 
 def _enclosed(
-    problem: Problem, old: Answer, limits: Limits, thinness: Array, own_policy: Array
+    problem: Problem, old: Answer, limits: Limits, thinness: Array, first: Array
 ) -> Answer:
     """The answer midway between an upper and a lower solution for the error."""
     w, ending, dtype, u = old.w, problem.ending, old.w.dtype, roundoff(old.w.dtype)
@@ -133,7 +133,7 @@ def _enclosed(
     goal = jnp.clip(limits.tolerance(old.size), u * old.size, default_tolerance(dtype) * old.size)
     margin = jnp.maximum(goal * thinness, 4 * problem.noise(goal, goal))
     margin = jnp.where(problem.is_total, margin, 0)
-    tol = jnp.where(problem.is_total, margin * GUESSED_HORIZON, goal / 16)
+    tol = jnp.where(problem.is_total, margin * GUESSED_HORIZON, goal / jnp.where(first, 3, 16))
     inner = Limits(tol, jnp.maximum(limits.max_iterations, 10**6), jnp.int32(0))
 
     def side(sign: Array) -> tuple[Array, Array, Array, Decision, Array]:
@@ -141,7 +141,7 @@ def _enclosed(
         if problem.temperature is None:
             # The lower side first tries the answer's own policy, whose ties are settled by rule.
             others = as_probs(old.decision.policy, rewards) == 0
-            rewards = jnp.where((sign < 0) & own_policy & others, -jnp.inf, rewards)
+            rewards = jnp.where((sign < 0) & first & others, -jnp.inf, rewards)
         stage, method = problem.replace(R=rewards, reward_error=None), Adaptive(brief=True)
         if ending is not None:
             stop = ending.stop - w + sign * margin

@@ -1,6 +1,7 @@
 """The one pipeline: check, iterate, certify, attach the derivative, report."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxdp.equation.problem import Problem, action_values
 from jaxdp.model.checked import Model
 from jaxdp.model.checks import policy_checks, value_checks
 from jaxdp.solvers import progress
+from jaxdp.solvers.adaptive import Adaptive
 from jaxdp.solvers.derivative import differentiable
 from jaxdp.solvers.method import Method
 from jaxdp.solvers.request import Scalars, effective
@@ -68,13 +70,27 @@ def fulfil(request: Request) -> Solution:
     if not is_concrete(outcome):  # a caller's jit closed over every argument
         return _solve(request, thorough=True)[0]
     if outcome.item() < 0:
-        solution, outcome = _solve(lenient, thorough=True)
+        sharp, outcome = _solve(_resumed(lenient, solution), thorough=True)
+        solution = sharp.replace(iterations=solution.iterations, trace=solution.trace)
     if outcome.item():
         if Status(outcome.item()).is_bad_input:
             enforce(request.model.checks() + request.checks())
         if request.strict:
             solution.check()
     return solution
+
+
+def _resumed(request: Request, rough: Solution) -> Request:
+    """The request that takes up where a solution left off."""
+    hard = request.policy is None and request.scalars.temperature is None
+    return request.replace(
+        method=Adaptive(),
+        v0=rough.v,
+        policy0=rough.policy if hard else None,
+        max_iterations=math.inf,
+        watch=0.0,
+        trace=0,
+    )
 
 
 @functools.partial(jax.jit, static_argnames="thorough")
