@@ -11,11 +11,10 @@ from jaxdp.core.tree import is_concrete
 from jaxdp.io.outcomes import Outcomes
 from jaxdp.model.mdp import MDP
 
-AXIS_NAMES = {
-    "n": r"next(states?|s(?=[^a-z]|$))?|(state|s)('|next|prime|p|2)|t\b",
-    "s": r"states?",
-    "a": r"actions?",
-}
+AXES = re.compile(
+    r"(?P<n>next[_ ]?state|next|(state|s)('|_?next|_?prime|p)|n|t)"
+    r"|(?P<s>state|s)|(?P<a>action|a)|(?P<unknown>[^\W_x])"
+)
 
 
 def from_arrays(P: Any, R: Any, layout: str, **options: Any) -> MDP:
@@ -57,10 +56,7 @@ def from_arrays(P: Any, R: Any, layout: str, **options: Any) -> MDP:
 
 def _order(layout: str) -> tuple[int, ...]:
     """Where the state, the action and the next state stand, counted from the last axis."""
-    letters = re.sub(r"[_-]", "", str(layout).lower())
-    for letter, names in AXIS_NAMES.items():
-        letters = re.sub(names, letter, letters)
-    letters = re.sub(r"\W", "", letters)
+    letters = "".join(str(axis.lastgroup) for axis in AXES.finditer(layout.lower()))
     if "n" not in letters:
         letters = "n".join(letters.rsplit("s", 1))
     if sorted(letters) != sorted("san"):

@@ -19,6 +19,7 @@ HEADERS = {
     "terminated": "terminated terminal done",
     "batch": "idoutcome",
 }
+ROLES = {header: role for role, headers in HEADERS.items() for header in headers.split()}
 REQUIRED = "state", "action", "next_state", "probability", "reward"
 FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -29,19 +30,20 @@ def matches(headers: Sequence[Any], named: Mapping[str, Any]) -> dict[str, list[
         raise TypeError(
             f"unknown argument {unknown[0]}=; columns are named by {', '.join(HEADERS)}"
         )
-    keys = [re.sub(r"[^\w']|_", "", str(header)).casefold() for header in headers]
-    found = {}
-    for role, name in named.items():
-        same = [i for i, header in enumerate(headers) if header == name]
-        plain = str(name).strip().casefold()
-        found[role] = same or [
-            i for i, h in enumerate(headers) if str(h).strip().casefold() == plain
-        ]
-    taken = {i for places in found.values() for i in places}
-    for role in HEADERS.keys() - named.keys():
-        found[role] = [i for i, key in enumerate(keys) if key in HEADERS[role].split()]
-        found[role] = [i for i in found[role] if i not in taken]
+    found: dict[str, list[int]] = {role: [] for role in HEADERS}
+    for i, header in enumerate(headers):
+        chosen = [role for role, name in named.items() if _is_named(header, name, headers)]
+        usual = ROLES.get(re.sub(r"[^\w']|_", "", str(header)).casefold())
+        for role in chosen or ([usual] if usual and usual not in named else []):
+            found[role].append(i)
     return found
+
+
+def _is_named(header: Any, name: Any, headers: Sequence[Any]) -> bool:
+    """Letter case and outer spaces count only where a header is exactly the name."""
+    if name is None or name in headers:
+        return bool(header == name)
+    return str(header).strip().casefold() == str(name).strip().casefold()
 
 
 def locate(headers: Sequence[Any], named: Mapping[str, Any]) -> dict[str, int]:
@@ -85,12 +87,8 @@ def as_numbers(column: Any, decimal: str = ".") -> np.ndarray:
         text = column.astype(str).str.strip().str.translate(str.maketrans(swaps))
         numbers = require("pandas").to_numeric(text, errors="coerce")
     numbers = numbers.to_numpy(float, na_value=np.nan)
-    refuse(
-        column,
-        np.isnan(numbers),
-        f"it must be a plain number, like -1234{decimal}5, with no unit or thousands separator; "
-        "read_csv takes another decimal mark as decimal=",
-    )
+    rule = f"it must be a plain number like -1234{decimal}5, with no unit or thousands separator"
+    refuse(column, np.isnan(numbers), rule)
     return numbers
 
 

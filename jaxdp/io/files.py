@@ -18,6 +18,7 @@ from jaxdp.model.mdp import MDP
 SEPARATORS = ",;\t|"
 FIRST_ROWS = 100  # the header stands among these, and as many after it show what the columns hold
 NUMBERS = "probability", "reward"
+BLOCK = 1 << 16  # bytes that are scanned at once, in cache
 
 
 def read_csv(
@@ -76,10 +77,13 @@ def _header(data: bytes, named: dict[str, Any]) -> tuple[int, str, list[str]]:
         for row, cells in enumerate(
             csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
         )
-        if cells
+        if len(cells) > 1
     ]
     if not candidates:
-        raise ValueError("the file is empty; it needs a header, then a row for each transition")
+        raise ValueError(
+            "the file is empty, or has one column; it needs a header, then a row for each "
+            "transition, with commas, semicolons or tabs between the cells"
+        )
 
     def likeness(candidate: tuple[int, str, list[str]]) -> tuple[int, int, int]:
         row, _, cells = candidate
@@ -134,9 +138,14 @@ def _whole_labels(first: dict[str, Any], data: bytes, separator: str) -> list[st
         if all(r in first and first[r].dropna().str.fullmatch(r"\d+(\.0)?").all() for r in roles)
         for role in roles
     ]
-    if not whole:
-        return []
-    chars = np.frombuffer(data, np.uint8)
-    before = chars[:-2][(chars[1:-1] == ord("0")) & (chars[2:] - ord("0") < 10)]
-    is_padded = np.isin(before, list(f'{separator}\n" '.encode())).any()  # as 007 is
-    return [] if is_padded else whole
+    return [] if whole and _has_leading_zeros(data, separator) else whole
+
+
+def _has_leading_zeros(data: bytes, separator: str) -> bool:
+    """Whether any cell starts as 007 does. A regular expression takes as long as the parsing."""
+    for start in range(0, len(data), BLOCK):
+        chars = np.frombuffer(data[start : start + BLOCK + 2], np.uint8)
+        opens = (chars == ord(separator)) | (chars <= ord('"'))  # or a line end, space or quote
+        if (opens[:-2] & (chars[1:-1] == ord("0")) & (chars[2:] - ord("0") < 10)).any():
+            return True
+    return False

@@ -54,8 +54,8 @@ def to_frame(mdp: MDP, solution: Solution, *, per_action: bool = False) -> Any:
         raise ValueError(
             f"the solution has {v.shape[-1]} states, but the model has {mdp.num_states}"
         )
-    acts = np.ones(S, bool) if mdp.terminal is None else ~np.asarray(mdp.terminal)
-    acts = acts.reshape(-1, acts.shape[-1])[0, :S]
+    # The members of a table's batch share their terminal states.
+    acts = np.ones(S, bool) if mdp.terminal is None else ~np.ravel(mdp.terminal)[:S]
     actions = pd.Series(names.actions).convert_dtypes(convert_string=False).array
 
     if per_action:

@@ -59,9 +59,7 @@ def from_quantecon(ddp: Any, **options: Any) -> MDP:
 def _numbers(values: ArrayLike, name: str, limit: int, rule: str) -> np.ndarray:
     """Integers from 0 up to `limit`."""
     if not is_concrete(values):
-        raise ValueError(
-            f"{name} decide the model's shape, so they can't be traced; close over them"
-        )
+        raise ValueError(f"{name} decide the model's shape and can't be traced; close over them")
     values = np.asarray(values)
     if values.dtype.kind not in "iu":
         raise ValueError(
@@ -80,8 +78,8 @@ def _refuse_repeats(pairs: np.ndarray, A: int) -> None:
     if counts[pair := counts.argmax()] > 1:
         first, second = np.flatnonzero(pairs == pair)[:2]
         raise ValueError(
-            f"the pair (state {pair // A}, action {pair % A}) is repeated, at positions {first} and "
-            f"{second}; list each pair once, with all its next states in one row of P"
+            f"the pair (state {pair // A}, action {pair % A}) is repeated, at positions {first} "
+            f"and {second}; list each pair once, with all its next states in one row of P"
         )
 
 

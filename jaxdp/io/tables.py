@@ -52,14 +52,14 @@ def from_columns(columns: dict[str, Any], terminal: Any, decimal: str | None = N
     final = _terminal_flags(terminal, states, here)
     if "terminated" in columns:  # as in Gymnasium: these rows lead to one more state
         ended = as_flags(columns["terminated"])
-        final[there[ended]] |= _unlisted(len(states), here, there[~ended])[there[ended]]
+        final |= _unlisted(len(states), np.append(here, there[~ended]))
         there, final = np.where(ended, len(states), there), np.append(final, True)
     refuse(
         columns["next_state"],
         (_unlisted(len(final), here) & ~final)[there],
         lambda i: (
-            "that state has no rows of its own; correct its spelling, or if the episode ends there, "
-            f"pass terminal=[{item(states, there[i])!r}], or terminal=True for all such states"
+            "that state has no rows of its own; correct it, or if the episode ends there, pass "
+            f"terminal=[{item(states, there[i])!r}], or terminal=True for all such states"
         ),
     )
 
@@ -83,9 +83,9 @@ def _without_blank_rows(columns: dict[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def _unlisted(S: int, *codes: np.ndarray) -> np.ndarray:
-    """The states that appear in none of `codes`."""
-    return sum(np.bincount(own, minlength=S) for own in codes) == np.zeros(S)
+def _unlisted(S: int, codes: np.ndarray) -> np.ndarray:
+    """Which states are not among `codes`."""
+    return np.bincount(codes, minlength=S) == 0
 
 
 def _terminal_flags(terminal: Any, states: Any, here: np.ndarray) -> np.ndarray:
@@ -125,7 +125,7 @@ def _refuse_incomplete(
         member = [f"model {item(labels.batch, i)!r}, " for i in place[:-1]]
         return f"{''.join(member)}state {item(labels.states, place[-1])!r}"
 
-    allowed, totals = R != -np.inf, outcomes.total(outcomes.probabilities)
+    allowed, totals = ~np.isneginf(R), outcomes.total(outcomes.probabilities)
     for place in np.argwhere(~allowed.any(-1) & ~final)[:1]:
         raise ValueError(
             f"{name(*place)} has no allowed action; give it rows, or declare it with terminal="
