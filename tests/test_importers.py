@@ -106,6 +106,7 @@ def test_an_environment_without_a_table():
         ({0: {0: [(1.0, -1, 0, False)]}}, "numbered 0 to 0"),
         ({(0, 0): {0: [(1.0, (0, 0), 0, False)]}}, "from_table"),
         ([[[(1.0, 0, 0)]]], r"not \(probability, next state, reward, terminated\)"),
+        ([[[(1.5, 0, 0, False), (-0.5, 0, 0, False)]]], r"lists \(-0.5, .*not \(probability"),
         ({0: {0: [(0.5, 0, 0, False)]}}, "state 0, action 0: the probabilities sum to 0.5"),
     ],
 )

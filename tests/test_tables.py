@@ -125,6 +125,8 @@ def test_a_mark_that_could_set_off_thousands(mark, separator):
 
 def test_quoted_decimal_commas():
     text = each_line(lambda line: ",".join(f'"{c.replace(".", ",")}"' for c in line.split(",")))
+    with pytest.raises(ValueError, match="row 2: 'probability' is '0,75'.*decimal=','"):
+        read(text)
     assert_is_machine(read(text, decimal=","))
 
 

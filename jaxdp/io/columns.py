@@ -69,6 +69,7 @@ def refuse(column: Any, broken: Any, problem: str | Callable[[int], str]) -> Non
     if (broken := np.asarray(broken)).any():
         i = int(broken.argmax())
         cell = "empty or NaN" if column.isna().iloc[i] else repr(item(column.array, i))
+        cell = cell.removesuffix(".0")
         others = f" ({broken.sum() - 1} more like it)" if broken.sum() > 1 else ""
         reason = problem if isinstance(problem, str) else problem(i)
         raise ValueError(f"row {column.index[i]}: {column.name!r} is {cell}; {reason}{others}")
@@ -88,7 +89,8 @@ def as_numbers(column: Any, decimal: str = ".") -> np.ndarray:
         numbers = require("pandas").to_numeric(text, errors="coerce")
     numbers = numbers.to_numpy(float, na_value=np.nan)
     rule = f"it must be a plain number like -1234{decimal}5, with no unit or thousands separator"
-    refuse(column, np.isnan(numbers), rule)
+    hint = "; for decimal commas, read_csv takes decimal=','" * (decimal != ",")
+    refuse(column, np.isnan(numbers), lambda i: rule + hint * ("," in str(column.iloc[i])))
     return numbers
 
 

@@ -48,7 +48,7 @@ def _rows(table: Any) -> Iterable[tuple[int, int, float, int, float, bool]]:
     for state, actions in _items(table):
         for action, outcomes in _items(actions):
             for outcome in outcomes:
-                if len(outcome) != 4:
+                if len(outcome) != 4 or outcome[0] < 0:
                     raise ValueError(
                         f"P[{state!r}][{action!r}] lists {outcome}, "
                         "not (probability, next state, reward, terminated)"

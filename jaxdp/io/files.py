@@ -87,7 +87,7 @@ def _header(data: bytes, named: dict[str, Any]) -> tuple[int, str, list[str]]:
 
     def likeness(candidate: tuple[int, str, list[str]]) -> tuple[int, int, int]:
         row, _, cells = candidate
-        return sum(map(bool, matches(cells, named).values())), len(cells), -row
+        return sum(map(bool, matches(cells, named).values())), sum(map(bool, cells)), -row
 
     return max(candidates, key=likeness)
 

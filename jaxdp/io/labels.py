@@ -56,7 +56,7 @@ def to_frame(mdp: MDP, solution: Solution, *, per_action: bool = False) -> Any:
         )
     # The members of a table's batch share their terminal states.
     acts = np.ones(S, bool) if mdp.terminal is None else ~np.ravel(mdp.terminal)[:S]
-    actions = pd.Series(names.actions).convert_dtypes(convert_string=False).array
+    actions = pd.array(names.actions)  # integers too can then be missing
 
     if per_action:
         probs, q = (np.asarray(x)[..., :S, :] for x in (solution.probs, solution.q))
