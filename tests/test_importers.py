@@ -15,7 +15,12 @@ import jaxdp
 
 
 def arrays(mdp):
-    return np.asarray(mdp.to_dense().P), np.asarray(mdp.R)
+    """P[s, a, s'] and R of a small model, without the compilation that `to_dense` takes."""
+    P = mdp.P
+    if isinstance(P, jaxdp.Sparse):
+        places = np.eye(mdp.num_states)[np.asarray(P.successors)]
+        P = np.einsum("sak,sakn->san", np.asarray(P.probabilities), places)
+    return np.asarray(P), np.asarray(mdp.R)
 
 
 def random_model(S=5, A=3, seed=0):

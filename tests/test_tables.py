@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxdp
+from tests.test_importers import arrays
 
 pd = pytest.importorskip("pandas")
 
@@ -32,15 +33,11 @@ def table(*rows):
     return pd.DataFrame(rows, columns=HEADER.strip().split(","))
 
 
-def dense(mdp):
-    return np.asarray(mdp.to_dense().P)
-
-
 def assert_is_machine(mdp):
     assert jaxdp.labels(mdp).states.tolist() == ["new", "usé", "broken"]
     assert jaxdp.labels(mdp).actions.tolist() == ["run", "repair"]
     assert_array_equal(mdp.R, MACHINE_R)
-    assert_array_equal(dense(mdp), MACHINE_P)
+    assert_array_equal(arrays(mdp)[0], MACHINE_P)
 
 
 def each_line(change):
@@ -125,7 +122,7 @@ def test_a_mark_that_could_set_off_thousands(mark, separator):
 
 def test_quoted_decimal_commas():
     text = each_line(lambda line: ",".join(f'"{c.replace(".", ",")}"' for c in line.split(",")))
-    with pytest.raises(ValueError, match="row 2: 'probability' is '0,75'.*decimal=','"):
+    with pytest.raises(ValueError, match=r"row 2: 'probability' is '0,75'.*decimal=','"):
         read(text)
     assert_is_machine(read(text, decimal=","))
 
