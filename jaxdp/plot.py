@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 MOST_NUMBERED = 16  # a grid with a longer side gets a colour bar in place of numbers
+NO_CHOICE = ["G", "H", "#"]  # terminal cells, whose value of 0 would only stretch the colours
 WALL = "#3b4048"
 OUTLINES = {"S": "#3b4048", "x": "#d9480f", "H": "#d9480f", "T": "#f5b400", "G": "#f5b400"}
 
@@ -37,30 +38,27 @@ def grid(
         arrows: Each action's direction; `o` stays. Gymnasium's FrozenLake has "<v>^".
         fmt: The format of the numbers.
     """
-    is_shape = isinstance(layout, tuple) and np.asarray(layout).dtype.kind == "i"
-    cells = np.full(layout, ".") if is_shape else read_map(layout)  # type: ignore[arg-type]
+    cells = _cells(layout)
     if isinstance(values, Solution):
         if policy is None:
             policy = values.optimal_actions if values.mixed is None else values.probs
         values = values.v
-    numbers = np.full(cells.size, np.nan) if values is None else _per_state(values, cells.size)
-    numbers = np.where(cells == "#", np.nan, numbers.reshape(cells.shape))
+    numbers = _on_cells(values, cells)
     weights = None if policy is None else _arrow_weights(policy, cells.size, arrows)
 
     side = min(0.75, 9 / max(cells.shape))
     ax = _axes(ax, figsize=(side * cells.shape[1] + 0.6, side * cells.shape[0] + 0.6))
-    ended = np.isin(cells, ["G", "H"])  # their value of 0 would only stretch the scale
-    shades = ax.imshow(np.where(ended, np.nan, numbers), cmap="GnBu", alpha=0.7)
+    shades = ax.imshow(numbers, cmap="GnBu", alpha=0.7)
     _draw_cells(ax, cells)
     numbered = values is not None and max(cells.shape) <= MOST_NUMBERED
     if numbered:
-        for r, c in np.argwhere(~np.isnan(numbers) & ~ended):
+        for r, c in np.argwhere(~np.isnan(numbers)):
             text = format(numbers[r, c], "z" + fmt)
             ax.text(c, r + 0.3 * (weights is not None), text, ha="center", va="center", size=8)
     elif values is not None:
         ax.figure.colorbar(shades, ax=ax, shrink=0.8)
     if weights is not None:
-        weights[np.isin(cells, ["G", "H", "#"]).ravel()] = 0
+        weights[np.isin(cells, NO_CHOICE).ravel()] = 0
         _draw_arrows(ax, weights.reshape(*cells.shape, -1), arrows, numbered)
     return ax
 
@@ -134,11 +132,17 @@ def _legend(ax: "Axes", lines: Sequence[Any], labels: Sequence[Any]) -> None:
         text.set_parse_math(False)  # "$1 to $2" is a label, not a formula
 
 
-def _per_state(values: Any, S: int) -> NDArray[Any]:
-    values = np.asarray(values, float)
-    if values.size != S:
-        raise ValueError(f"the grid has {S} cells, but the values have shape {values.shape}")
-    return values
+def _cells(layout: Any) -> NDArray[np.str_]:
+    is_shape = np.shape(layout) == (2,) and np.asarray(layout).dtype.kind == "i"
+    return np.full(layout, ".") if is_shape else read_map(layout)
+
+
+def _on_cells(values: Any, cells: NDArray[np.str_]) -> NDArray[Any]:
+    """The values laid out like the map, with NaN where there is nothing to show."""
+    values = np.full(cells.shape, np.nan) if values is None else np.asarray(values, float)
+    if values.shape not in (cells.shape, (cells.size,)):
+        raise ValueError(f"the grid has {cells.size} cells, but the values have shape {values.shape}")
+    return np.where(np.isin(cells, NO_CHOICE), np.nan, values.reshape(cells.shape))
 
 
 def _arrow_weights(policy: Any, S: int, arrows: str) -> NDArray[Any]:
@@ -181,8 +185,8 @@ def _draw_arrows(ax: "Axes", weights: NDArray[Any], arrows: str, above_numbers: 
     length = reach * weights[rows, columns, actions]
     moves = (down != 0) | (right != 0)
     arrow = np.stack([columns, rows - lift, right * length, down * length])[:, moves]
-    in_cells = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "xy", "width": 0.04}
-    ax.quiver(*arrow, **in_cells, headwidth=4, headlength=3.5, headaxislength=3.2, zorder=3)
+    head: dict[str, Any] = {"headwidth": 4, "headlength": 3.5, "headaxislength": 3.2}
+    ax.quiver(*arrow, angles="xy", scale_units="xy", scale=1, units="xy", width=0.04, **head)
     circle = require("matplotlib.patches").Circle
     for r, c, size in np.stack([rows, columns, length])[:, ~moves].T:
         ax.add_artist(circle((c, r - lift), size / 2.5, fill=False, lw=1.5, zorder=3))

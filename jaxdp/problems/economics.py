@@ -34,6 +34,12 @@ def savings(
         raise ValueError(f"shock must have shape {(Z, Z)} to match income, not {shock.shape}")
     must_fit(len(assets) * Z, len(assets))
     cash = (1 + real(interest, "interest")) * assets[:, None] + real(wage, "wage") * income
+    if isinstance(cash, np.ndarray) and cash.min() <= assets.min():
+        i, z = np.unravel_index(cash.argmin(), cash.shape)
+        raise ValueError(
+            f"assets[{i}] and income[{z}] leave nothing to consume, whatever is kept; "
+            "raise the lowest income, or allow less debt"
+        )
     R = _utility(cash.ravel(), assets, real(risk_aversion, "risk_aversion"))
     return MDP(Exogenous(shock), R)
 
