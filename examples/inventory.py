@@ -1,7 +1,7 @@
 """Stock a shop for a season of twelve weeks, by backward induction.
 
 With a fixed cost per order, each week has an (s, S) rule: if the stock is s or less, order up to
-S. Both fall as the season ends, because what is left over is worth nothing.
+S. Orders shrink as the season ends, because what is left over is worth nothing.
 """
 
 import matplotlib.pyplot as plt
@@ -12,7 +12,7 @@ import jaxdp
 
 WEEKS = 12
 demand = scipy.stats.binom(20, 0.3).pmf(np.arange(21))
-mdp = jaxdp.problems.inventory(40, demand=demand, fixed_cost=20, holding_cost=0.3)
+mdp = jaxdp.problems.inventory(30, demand=demand, fixed_cost=15, holding_cost=0.5)
 solution = jaxdp.backward_induction(mdp, WEEKS)
 
 reorder_at = (solution.policy > 0).sum(1) - 1

@@ -20,14 +20,14 @@ MAP = """
     .#.....
 """
 GAMMA = 0.9
-world = jaxdp.problems.gridworld(MAP, slip=0.1, stay=True)
+world = jaxdp.problems.gridworld(MAP, slip=0.1)
 cells = jnp.array([[cell == "T", cell == "x"] for cell in "".join(MAP.split())])
 true_reward = cells @ jnp.array([1.0, -2.0])
 
 
 def behaviour(reward):
     """How an agent acts who gets `reward[s]` in state s."""
-    return jaxdp.solve(world.replace(R=reward), GAMMA, temperature=1.0)
+    return jaxdp.solve(world.replace(R=reward), GAMMA, temperature=0.5)
 
 
 expert = behaviour(true_reward)
@@ -38,7 +38,7 @@ paths = jax.vmap(lambda key: jaxdp.simulate(key, world, expert.probs, anywhere, 
 
 def loss(reward):
     log_probs = behaviour(reward).log_probs[paths.states[:, :-1], paths.actions]
-    return -log_probs.mean() + 1e-5 * (reward**2).sum()
+    return -log_probs.mean() + 1e-5 * (reward**2).sum()  # for cells seldom seen
 
 
 optimizer = optax.adam(0.1)
@@ -53,9 +53,9 @@ def update(reward, state):
 
 reward = jnp.zeros(world.num_states)
 state = optimizer.init(reward)
-for step in range(301):
+for step in range(201):
     reward, state, value = update(reward, state)
-    if step % 100 == 0:
+    if step % 50 == 0:
         print(f"step {step:3}: loss {value:.4f}")
 
 reward -= jnp.median(reward[~world.terminal])  # behaviour says nothing about a constant

@@ -32,12 +32,12 @@ orders = solution.policy.reshape(SIZES, SIZES, SIZES)
 print(mdp)
 print(f"with empty shelves, order {orders[0, 0, 0]}; the expected cost is {-solution.v[0]:.1f}")
 
-figure, axes = plt.subplots(1, 3, figsize=(10, 3.7), layout="constrained", sharey=True)
+figure, axes = plt.subplots(1, 3, figsize=(10, 4), layout="constrained", sharey=True)
 for ax, oldest in zip(axes, (0, 3, 6), strict=True):
     ax.imshow(orders[:8, :8, oldest], origin="lower", cmap="GnBu", vmax=orders.max() + 2)
     for (new, old), order in np.ndenumerate(orders[:8, :8, oldest]):
         ax.text(old, new, order, ha="center", va="center")
     ax.set(xlabel="units a day old", title=f"{oldest} units on their last day")
 axes[0].set_ylabel("new units")
-figure.suptitle("The best order")
+figure.suptitle("The best order", weight="bold")
 figure.savefig("perishable_inventory.png")

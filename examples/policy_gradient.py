@@ -24,10 +24,10 @@ def start_value(logit):
 
 
 logit, climb = np.float32(-3), []
-for _ in range(150):
+for _ in range(80):
     value, gradient = start_value(logit)
     climb.append((jax.nn.sigmoid(logit), value))
-    logit += 0.02 * gradient
+    logit += 0.05 * np.clip(gradient, -4, 4)
 right, value = climb[-1]
 print(f"go right with probability {right:.4f}, for a value of {value:.3f}")
 

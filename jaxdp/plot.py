@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 MOST_NUMBERED = 16  # a grid with a longer side gets a colour bar in place of numbers
 NO_CHOICE = ["G", "H", "#"]  # terminal cells, whose value of 0 would only stretch the colours
-WALL = "#3b4048"
-OUTLINES = {"S": "#3b4048", "x": "#d9480f", "H": "#d9480f", "T": "#f5b400", "G": "#f5b400"}
+INK = "#30363f"
+OUTLINES = {"S": INK, "x": "#d9480f", "H": "#d9480f", "T": "#f5b400", "G": "#f5b400"}
 
 
 def grid(
@@ -48,13 +48,13 @@ def grid(
 
     side = min(0.75, 9 / max(cells.shape))
     ax = _axes(ax, figsize=(side * cells.shape[1] + 0.6, side * cells.shape[0] + 0.6))
-    shades = ax.imshow(numbers, cmap="GnBu", alpha=0.7)
+    shades = ax.imshow(numbers, cmap="GnBu", alpha=0.55)
     _draw_cells(ax, cells)
     numbered = values is not None and max(cells.shape) <= MOST_NUMBERED
     if numbered:
         for r, c in np.argwhere(~np.isnan(numbers)):
             text = format(numbers[r, c], "z" + fmt)
-            ax.text(c, r + 0.3 * (weights is not None), text, ha="center", va="center", size=8)
+            ax.text(c, r + 0.3 * (weights is not None), text, ha="center", va="center", size=9)
     elif values is not None:
         ax.figure.colorbar(shades, ax=ax, shrink=0.8)
     if weights is not None:
@@ -141,7 +141,9 @@ def _on_cells(values: Any, cells: NDArray[np.str_]) -> NDArray[Any]:
     """The values laid out like the map, with NaN where there is nothing to show."""
     values = np.full(cells.shape, np.nan) if values is None else np.asarray(values, float)
     if values.shape not in (cells.shape, (cells.size,)):
-        raise ValueError(f"the grid has {cells.size} cells, but the values have shape {values.shape}")
+        raise ValueError(
+            f"the grid has {cells.size} cells, but the values have shape {values.shape}"
+        )
     return np.where(np.isin(cells, NO_CHOICE), np.nan, values.reshape(cells.shape))
 
 
@@ -164,7 +166,7 @@ def _arrow_weights(policy: Any, S: int, arrows: str) -> NDArray[Any]:
 def _draw_cells(ax: "Axes", cells: NDArray[np.str_]) -> None:
     """Walls, the lines between cells, and the cells that the map marks."""
     rows, columns = cells.shape
-    walls = require("matplotlib.colors").ListedColormap([WALL])
+    walls = require("matplotlib.colors").ListedColormap([INK])
     ax.imshow(np.where(cells == "#", 1, np.nan), cmap=walls)
     if max(cells.shape) <= MOST_NUMBERED:
         ax.hlines(np.arange(1, rows) - 0.5, -0.5, columns - 0.5, "white", linewidth=1)
@@ -179,17 +181,23 @@ def _draw_cells(ax: "Axes", cells: NDArray[np.str_]) -> None:
 
 
 def _draw_arrows(ax: "Axes", weights: NDArray[Any], arrows: str, above_numbers: bool) -> None:
-    rows, columns, actions = np.nonzero(weights > 0.05)
-    lift, reach = (0.12, 0.29) if above_numbers else (0, 0.4)
-    down, right = np.array([MOVES[arrow] for arrow in arrows])[actions].T
-    length = reach * weights[rows, columns, actions]
-    moves = (down != 0) | (right != 0)
-    arrow = np.stack([columns, rows - lift, right * length, down * length])[:, moves]
+    """From `weights[row, column, action]`. A cell's arrows share a tail, and are centred as one."""
+    lift, reach = (0.12, 0.29) if above_numbers else (0, 0.42)
+    moves = np.array([MOVES[arrow] for arrow in arrows])[: weights.shape[-1]]
+    tips = reach * weights[..., None] * moves
+    middles = (tips.max(2, initial=0) + tips.min(2, initial=0)) / 2
+    tails = np.stack(np.indices(weights.shape[:2]), -1) - middles - (lift, 0)
+    shown, stays = weights > 0.05, ~moves.any(1)
+
+    rows, columns, actions = np.nonzero(shown & ~stays)
+    (y, x), (down, right) = tails[rows, columns].T, tips[rows, columns, actions].T
+    in_cells: dict[str, Any] = {"angles": "xy", "units": "xy", "scale_units": "xy", "scale": 1}
     head: dict[str, Any] = {"headwidth": 4, "headlength": 3.5, "headaxislength": 3.2}
-    ax.quiver(*arrow, angles="xy", scale_units="xy", scale=1, units="xy", width=0.04, **head)
+    ax.quiver(x, y, right, down, width=0.04, color=INK, minshaft=1.5, **in_cells, **head)
     circle = require("matplotlib.patches").Circle
-    for r, c, size in np.stack([rows, columns, length])[:, ~moves].T:
-        ax.add_artist(circle((c, r - lift), size / 2.5, fill=False, lw=1.5, zorder=3))
+    for r, c, action in np.argwhere(shown & stays):
+        radius = 0.4 * reach * weights[r, c, action]
+        ax.add_artist(circle(tuple(tails[r, c, ::-1]), radius, color=INK, fill=False, lw=1.5))
 
 
 def _errors(solution: Solution, reference: Any) -> NDArray[Any]:

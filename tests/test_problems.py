@@ -51,7 +51,12 @@ def test_gridworld(precision):
 
 def test_a_gridworld_without_slip_has_one_successor():
     mdp = problems.gridworld("\n  ..\n  .T\n")
-    assert mdp.P.successors[..., 0].tolist() == [[0, 1, 2, 0], [1, 1, 3, 0], [0, 3, 2, 2], [1, 3, 3, 2]]
+    assert mdp.P.successors[..., 0].tolist() == [
+        [0, 1, 2, 0],
+        [1, 1, 3, 0],
+        [0, 3, 2, 2],
+        [1, 3, 3, 2],
+    ]
     assert mdp.P.successors.shape == (4, 4, 1)
     assert mdp.terminal is None and mdp.start is None
 
@@ -120,7 +125,8 @@ def test_inventory():
 
 
 @pytest.mark.parametrize(
-    ("life", "lead", "issue", "x64"), [(2, 3, "fifo", False), (3, 1, "lifo", True), (1, 1, "fifo", False)]
+    ("life", "lead", "issue", "x64"),
+    [(2, 3, "fifo", False), (3, 1, "lifo", True), (1, 1, "fifo", False)],
 )
 def test_perishable_inventory(life, lead, issue, x64):
     shape = (3,) * (life + lead - 1)

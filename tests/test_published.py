@@ -162,16 +162,16 @@ class TestZhao5x5:
         On the slide every tie goes to the first action, as with `greedy`, where the solver would
         keep the current one. So the solver is run one round at a time.
         """
-        mdp = zhao_grid(self.MAP, -10)
-        best = run(jaxdp.solve, mdp, 0.9)
-        v, policy = jnp.zeros(25), actions("o" * 25)
-        errors = [np.linalg.norm(best.v)]
+        with jax.enable_x64(True):
+            best = np.asarray(run(jaxdp.solve, zhao_grid(self.MAP, -10), 0.9).v)
+        mdp, v, policy = zhao_grid(self.MAP, -10), np.zeros(25), actions("o" * 25)
+        errors = [np.linalg.norm(best)]
         once = {"sweeps": sweeps, "in_place": in_place, "max_iterations": 1, "strict": False}
         while errors[-1] >= 0.01 and len(errors) < 100:
             sol = jaxdp.truncated_policy_iteration(mdp, 0.9, v0=v, policy0=policy, trace=2, **once)
-            v = sol.trace.v[1]
+            v = np.asarray(sol.trace.v)[1]
             policy = jaxdp.greedy(jaxdp.q_values(mdp, v, 0.9))
-            errors.append(np.linalg.norm(v - best.v))
+            errors.append(np.linalg.norm(v - best))
         return np.array(errors)
 
     @pytest.mark.parametrize(

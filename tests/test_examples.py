@@ -1,0 +1,119 @@
+"""Each example runs as a program, and what it finds is right."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import jaxdp
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def example(request, tmp_path, monkeypatch, capsys):
+    """Runs the example that the test is named for; gives its variables, and `printed`."""
+    name = request.node.name.removeprefix("test_")
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+    was_x64 = jax.config.jax_enable_x64
+    try:
+        variables = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    finally:
+        jax.config.update("jax_enable_x64", was_x64)
+        plt.close("all")
+    if "plt" in variables:
+        assert plt.imread(f"{name}.png").std() > 0.05
+    return SimpleNamespace(**variables, printed=capsys.readouterr().out)
+
+
+def test_every_example_has_a_test():
+    assert [p.name for p in EXAMPLES.glob("*.py") if f"test_{p.stem}" not in globals()] == []
+
+
+def test_batch(example):
+    assert example.printed.count("worst error bound") == 2
+    last = jax.tree.map(lambda x: x[-1], example.models)
+    cases = [(last, 0.99, example.batch), (example.model, example.gammas[-1], example.sweep)]
+    for mdp, gamma, solutions in cases:
+        P, R = np.asarray(mdp.P, float), np.asarray(mdp.R, float)
+        chosen = np.arange(len(R)), np.asarray(solutions.policy[-1])
+        chain = P[chosen] / P[chosen].sum(1, keepdims=True)
+        earned = np.linalg.solve(np.eye(len(R)) - gamma * chain, R[chosen])
+        assert abs(solutions.v[-1] - earned).max() <= solutions.error_bound[-1]
+
+
+def test_random_walk(example):
+    assert "the limit\n[[  0. -14. -20. -22.]" in example.printed
+    assert "k = 10\n[[ 0.  -6.1 -8.4 -9. ]" in example.printed
+
+
+def test_three_methods(example):
+    iterations = [int(run.iterations) for run in example.runs.values()]
+    assert (np.diff(iterations) < 0).all()
+    for run in example.runs.values():
+        assert run.v[0] == pytest.approx(10 * 0.9**10, abs=1e-3)  # eleven moves from the target
+
+
+def test_gambler(example):
+    assert "with 50, win with probability 0.4000 by staking [50]" in example.printed
+    assert np.flatnonzero(example.optimal[51]).tolist() == [1, 49]
+
+
+def test_inventory(example):
+    stock = np.arange(31)
+    rule = (stock <= example.reorder_at[:, None]) * (example.order_up_to[:, None] - stock)
+    np.testing.assert_array_equal(example.solution.policy, rule)
+    # The last week is a newsvendor's: a unit costs 2.5 and sells for 8.
+    assert example.order_up_to[-1] == np.searchsorted(example.demand.cumsum(), 1 - 2.5 / 8)
+
+
+def test_queue_control(example):
+    speeds, arrival = np.asarray(example.solutions.policy[14]), example.arrivals[14]
+    assert (np.diff(speeds[:20]) >= 0).all()
+    leaves = np.array([0.2, 0.5, 0.8])[speeds] * (np.arange(31) > 0)
+    up, down = arrival * (1 - leaves), (1 - arrival) * leaves
+    shares = np.cumprod([1, *(up[:-1] / down[1:])])  # of a birth and death chain
+    costs = np.array([0, 4, 12])[speeds] + np.arange(31) + 50 * up * (np.arange(31) == 30)
+    cost, bound = -example.solutions.gain[14], example.solutions.error_bound[14]
+    assert abs(cost - np.average(costs, weights=shares)) <= bound
+
+
+def test_policy_gradient(example):
+    assert example.right == pytest.approx(2 - np.sqrt(2), abs=1e-3)
+    assert "-11.657" in example.printed
+
+
+def test_inverse_rl(example):
+    errors = abs(example.reward - example.true_reward)[~example.world.terminal]
+    assert errors.mean() < 0.1 and errors.max() < 0.5  # the rewards are 1, 0 and -2
+
+
+def test_bus_engine(example):
+    assert (abs(example.estimate - example.truth) < 3 * example.errors).all()
+    assert (example.errors < 0.05 * example.truth).all()
+    assert (abs(np.linalg.solve(example.hessian, example.gradient)) < 0.01 * example.errors).all()
+
+
+def test_aiyagari(example):
+    assert (np.diff(example.supply) > 0).all()
+    assert example.rates[0] < example.rate < example.rates[-1] < 1 / example.BETA - 1
+    policy, shares = np.asarray(example.solutions.policy[8]).reshape(-1, 2), np.ones((300, 2))
+    for _ in range(2000):
+        saved = [np.bincount(policy[:, z], shares[:, z], 300) for z in range(2)]
+        shares = np.transpose(saved) @ example.shock
+    supply = np.average(example.assets, weights=shares.sum(1))
+    assert example.supply[8] == pytest.approx(supply, rel=1e-3)
+
+
+def test_perishable_inventory(example):
+    general = jaxdp.problems.perishable_inventory(3, max_demand=30, issue="fifo")
+    v, bound = example.solution.v, example.solution.error_bound
+    rounding = 8 * np.spacing(abs(v).max())
+    assert abs(jaxdp.bellman(general, v, 0.99) - v).max() <= 2 * bound + rounding
+    np.testing.assert_allclose(example.mdp.R, general.R, rtol=1e-5)
+    assert "with empty shelves, order 4" in example.printed
