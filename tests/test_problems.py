@@ -242,7 +242,7 @@ def test_derivatives_in_every_real_parameter(name, float64):
             step -= step.mean(-1, keepdims=True)
         up, down = (backup(parameters | {key: np.array(value + h)})[0] for h in (step, -step))
         assert up != down
-        assert np.vdot(gradient[key], step) == pytest.approx((up - down) / 2, rel=1e-5), key
+        assert np.vdot(gradient[key], step) == pytest.approx(float(up - down) / 2, rel=1e-5), key
 
 
 def test_a_bad_traced_parameter_fails_its_member_alone():

@@ -166,7 +166,7 @@ class TestZhao5x5:
             best = np.asarray(run(jaxdp.solve, zhao_grid(self.MAP, -10), 0.9).v)
         mdp, v, policy = zhao_grid(self.MAP, -10), np.zeros(25), actions("o" * 25)
         errors = [np.linalg.norm(best)]
-        once = {"sweeps": sweeps, "in_place": in_place, "max_iterations": 1, "strict": False}
+        once = dict(sweeps=sweeps, in_place=in_place, max_iterations=1, tol=0, strict=False)
         while errors[-1] >= 0.01 and len(errors) < 100:
             sol = jaxdp.truncated_policy_iteration(mdp, 0.9, v0=v, policy0=policy, trace=2, **once)
             v = np.asarray(sol.trace.v)[1]
@@ -271,7 +271,8 @@ class TestSuttonAndBarto:
     def test_gambler(self, win):
         mdp, capital = problems.gambler(win=win), np.arange(101)
         best = run(jaxdp.solve, mdp, 1.0)
-        bold = run(jaxdp.evaluate, mdp, np.minimum(capital, 100 - capital), 1.0)
+        all_in = np.arange(51) == np.minimum(capital, 100 - capital)[:, None]
+        bold = run(jaxdp.solve, mdp.replace(mask=all_in), 1.0)
         assert_figure(bold.v, best.v, 1e-9, best, bold)
         quarters = {0.25: [0.0625, 0.25, 0.4375], 0.4: [0.16, 0.4, 0.64]}  # p^2, p, p + (1 - p) p
         assert_figure(best.v[25:100:25], quarters[win], 1e-9, best)
@@ -306,7 +307,8 @@ class TestSuttonAndBarto:
 )
 def test_frozen_lake(layout, steps, chance, with_no_limit):
     """The optima noted in Gymnasium's registry; those with no time limit are computed."""
-    mdp = problems.gridworld(layout, penalty=0, slip=2 / 3)
+    walled = [row.ljust(8, "#") for row in [*layout.split(), *[""] * 8][:8]]  # compiles once
+    mdp = problems.gridworld(walled, penalty=0, slip=2 / 3)
     timed, untimed = jaxdp.backward_induction(mdp, steps), run(jaxdp.solve, mdp, 1.0)
     assert_figure(timed.v[0, 0], chance, 0.005, timed)
     assert_figure(untimed.v[0], with_no_limit, 1e-8, untimed)
