@@ -1,6 +1,6 @@
 """Building a model, beside building QuantEcon's from the same source. Both are checked by solving.
 
-QuantEcon neither copies nor checks the probabilities, and jaxdp does both.
+QuantEcon does not check the probabilities, and jaxdp does.
 """
 
 import tempfile
