@@ -186,7 +186,7 @@ def _draw_arrows(ax: "Axes", weights: NDArray[Any], arrows: str, above_numbers: 
     moves = np.array([MOVES[arrow] for arrow in arrows])[: weights.shape[-1]]
     tips = reach * weights[..., None] * moves
     middles = (tips.max(2, initial=0) + tips.min(2, initial=0)) / 2
-    tails = np.stack(np.indices(weights.shape[:2]), -1) - middles - (lift, 0)
+    tails = np.moveaxis(np.indices(weights.shape[:2]), 0, -1) - middles - (lift, 0)
     shown, stays = weights > 0.05, ~moves.any(1)
 
     rows, columns, actions = np.nonzero(shown & ~stays)
