@@ -4,32 +4,23 @@ A CPU is fastest on a few members at a time: they stay in its cache, and a slow 
 only its own chunk. A GPU wants as many as it has memory for.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxdp.core.kernel import fits_one_kernel, one_kernel
 from jaxdp.core.tree import nbytes
 
 CPU_CHUNK_BYTES = 4 << 20
 GPU_CHUNK_BYTES = 8 << 30
-TINY_STATES = 100
-# What one kernel can't hold. Users' step functions, which may hold anything, are checkpointed.
-UNFUSABLE = ("scatter", "sort", "remat", "checkpoint")
 
 
 def chunk_bytes() -> int:
     """The memory that one chunk may use."""
     return CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else GPU_CHUNK_BYTES
-
-
-def is_tiny(states: int) -> bool:
-    """Whether a CPU would spend longer starting each operation on such a model than running it."""
-    return states <= TINY_STATES and jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 def in_chunks(
@@ -42,8 +33,9 @@ def in_chunks(
     function, which must be jitted, runs as one kernel on one member at a time if it can.
     """
     if tiny:
-        return functools.partial(
-            _member_by_member, function, in_chunks(function, workspace, shares)
+        otherwise = in_chunks(function, workspace, shares)
+        return lambda *args: (
+            one_kernel(function, *args) if fits_one_kernel(function, *args) else otherwise(*args)
         )
     chunked = jax.custom_batching.custom_vmap(function)
 
@@ -83,25 +75,3 @@ def in_chunks(
         return result, jax.tree.map(lambda _: True, result)
 
     return chunked
-
-
-def _member_by_member(function: Any, otherwise: Callable[..., Any], *args: Any) -> Any:
-    """Ask XLA for what it does by itself with very small loops: to compile them whole.
-
-    That halves the time for a batch of small models, and takes a third off their compilation.
-    """
-    if any(name.startswith(UNFUSABLE) for name in _primitives(function.trace(*args).jaxpr)):
-        return otherwise(*args)
-
-    def one_kernel(*args: Any) -> Any:
-        return set_xla_metadata(function(*args), xla_cpu_small_call="true", inlineable="false")
-
-    return jax.custom_batching.sequential_vmap(one_kernel)(*args)
-
-
-def _primitives(jaxpr: Any) -> Iterator[str]:
-    for equation in jaxpr.eqns:
-        yield equation.primitive.name
-        for inner in jax.tree.leaves(list(equation.params.values())):
-            if hasattr(inner, "eqns"):
-                yield from _primitives(inner)

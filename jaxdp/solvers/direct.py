@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.arrays import lookup
-from jaxdp.core.batching import in_chunks, is_tiny
+from jaxdp.core.batching import in_chunks
 from jaxdp.core.calculus import transpose
 from jaxdp.core.control import varying
+from jaxdp.core.kernel import is_tiny
 from jaxdp.core.rounding import roundoff
 from jaxdp.solvers.system import System
 
@@ -49,21 +50,20 @@ def _gauss_jordan(matrix: Array, b: Array) -> Array:
     """Elimination with pivoting. A call of LAPACK can't be part of one kernel, and costs more."""
     places = jnp.arange(len(b), dtype=jnp.int32)
 
-    def eliminate(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        matrix, b, pivots = state
+    def eliminate(k: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        matrix, b, used, pivots = state
         column = lax.dynamic_index_in_dim(matrix, k, 1, keepdims=False)
-        pivot = jnp.argmax(jnp.where(pivots < 0, abs(column), -1)).astype(jnp.int32)
-        inverse = 1 / lax.dynamic_index_in_dim(column, pivot, keepdims=False)
-        row, end = lax.optimization_barrier(
-            [lax.dynamic_index_in_dim(x, pivot) * inverse for x in (matrix, b)]
-        )
+        pivot = jnp.argmax(jnp.where(used, -1, abs(column))).astype(jnp.int32)
+        inverse = 1 / lookup(column, pivot)
+        row, end = (lax.dynamic_index_in_dim(x, pivot) * inverse for x in (matrix, b))
         chosen = places == pivot
         matrix = jnp.where(chosen[:, None], row, matrix - column[:, None] * row)
-        return matrix, jnp.where(chosen, end, b - column * end), jnp.where(chosen, k, pivots)
+        b = jnp.where(chosen, end, b - column * end)
+        return matrix, b, used | chosen, jnp.where(places == k, pivot, pivots)
 
-    state = varying((matrix, b, jnp.full_like(places, -1)), (matrix, b))
-    _, b, pivots = lax.fori_loop(jnp.int32(0), jnp.int32(len(b)), eliminate, state)
-    return jnp.where(pivots == places[:, None], b, 0).sum(1)
+    state = varying((matrix, b, places < 0, places), (matrix, b))
+    _, b, _, pivots = lax.fori_loop(jnp.int32(0), jnp.int32(len(b)), eliminate, state)
+    return lookup(b, pivots)
 
 
 def _doubling(system: System, following: Array, b: Array) -> Array:

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.batching import in_chunks, is_tiny
+from jaxdp.core.batching import in_chunks
 from jaxdp.core.control import repeat, when
+from jaxdp.core.kernel import is_tiny
 from jaxdp.core.rounding import default_tolerance, roundoff
 from jaxdp.solvers.direct import direct_cost, solve_directly
 from jaxdp.solvers.iterative import BLOCK, bicgstab, sweeps

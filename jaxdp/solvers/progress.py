@@ -24,7 +24,7 @@ class _Bar:
         if self.bar is None:
             self.bar = tqdm(total=1.0, desc="jaxdp", bar_format="{l_bar}{bar}| {elapsed}{postfix}")
             self.lacking = 0.0
-        lacking = math.log(max(float(excess), 1.0))
+        lacking = math.log(float(excess)) if excess > 1 else math.inf
         if math.isfinite(lacking):
             self.lacking = max(self.lacking, lacking)
             self.bar.n = 1 - lacking / self.lacking if self.lacking else 0.0

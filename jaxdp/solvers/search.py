@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.arrays import magnitude
-from jaxdp.core.batching import in_chunks, is_tiny
+from jaxdp.core.batching import in_chunks
+from jaxdp.core.kernel import is_tiny
 from jaxdp.core.status import Status
 from jaxdp.core.tree import Tree, static
 from jaxdp.equation.bounds import enclose
