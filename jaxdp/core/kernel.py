@@ -40,6 +40,7 @@ def one_kernel(function: Any, *args: Any) -> Any:
     def call(*args: Any) -> Any:
         if jax.__version_info__ >= (0, 12):  # it finds such kernels by itself
             return function(*args)
+        args = jax.lax.optimization_barrier(args)  # a constant would be copied in, and so ignored
         return set_xla_metadata(whole(*args), xla_cpu_small_call="true", inlineable="false")
 
     return jax.custom_batching.sequential_vmap(call)(*args)

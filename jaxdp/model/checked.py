@@ -31,7 +31,8 @@ class Model(Tree):
     @property
     def P(self) -> Transitions:
         """The transitions, in which terminal states loop."""
-        return self.stored if self.terminal is None else Absorbing(self.stored, self.terminal)
+        P = _opaque(self.stored)
+        return P if self.terminal is None else Absorbing(P, self.terminal)
 
     @property
     def R(self) -> Array:
@@ -59,10 +60,14 @@ class Model(Tree):
         return model_checks(self.stored, self.rewards, self.terminal, audit)
 
 
+def _opaque(tree: Any) -> Any:
+    """Keeps XLA from computing, slowly and at compile time, on arrays that a caller closed over."""
+    return jax.tree.map(lax.optimization_barrier, tree)
+
+
 @jax.jit
 def _audit(P: Transitions, R: Array, terminal: Array | None) -> tuple[Any, Array, Array]:
-    # The barrier keeps XLA from slowly folding a pass over arrays that a caller closed over.
-    P, R = lax.optimization_barrier(P), lax.optimization_barrier(R)
+    P, R = _opaque((P, R))
     audit = P.audit(len(R))
     status = status_of(model_checks(P, R, terminal, audit))
     return audit[0] if P.is_dense else None, status, ~jnp.isfinite(audit[0]).all()
