@@ -1,0 +1,108 @@
+"""Discounted bounds hold on random families, and ordinary problems are not refused."""
+
+import numpy as np
+import pytest
+
+import jaxdp
+from tests.families import SOLVERS, assorted, each, no_faults, outcome, random_policy
+
+SMALL, LARGE = (5, 3, 3), (28, 2, 1)  # the large ones take the iterative linear solvers
+GAMMAS = 0.0, 0.5, 0.9, 0.999, 1 - 1e-6
+STOPS = {"max_iterations": 0}, {"max_iterations": 1}, {"max_iterations": 3}, {"tol": 0.1}
+
+
+def broken_bounds(family, exact, solutions, context):
+    for name, truth, sol in zip(family.names, exact, solutions, strict=True):
+        policy = sol.probs if truth.temperature else sol.policy
+        if sol.error_bound == np.inf and not sol.converged:
+            continue
+        if not (error := truth.error(sol.v)) <= sol.error_bound:
+            yield f"{name}, {context}: error {error:.3g} > {sol.error_bound:.3g}, {outcome(sol)}"
+        elif not (loss := truth.loss(policy)) <= sol.loss_bound:
+            yield f"{name}, {context}: loss {loss:.3g} > {sol.loss_bound:.3g}, {outcome(sol)}"
+
+
+def refusals(family, solutions, context):
+    for name, sol in zip(family.names, solutions, strict=True):
+        size = abs(sol.v).max()
+        if not (sol.converged and sol.error_bound <= 11 * np.finfo(size).eps ** 0.5 * size):
+            yield f"{name}, {context}: {outcome(sol)}, bound {sol.error_bound:.3g} of {size:.3g}"
+
+
+@pytest.mark.parametrize(
+    ("solver", "shape"),
+    [*((name, SMALL) for name in SOLVERS), ("solve", LARGE), ("policy_iteration", LARGE)],
+    ids=str,
+)
+def test_bounds_hold_finished_or_not(solver, shape, precision):
+    family, faults = assorted(*shape), []
+    mdp, sweeps_only = family.mdp(), solver in ("value_iteration", "truncated")
+    for gamma in GAMMAS:
+        cap = {"max_iterations": 50_000 if gamma < 0.9999 else 2000}
+        for stop in ({}, *STOPS):
+            found = each(SOLVERS[solver], mdp, gamma=gamma, strict=False, **cap | stop)
+            faults += broken_bounds(family, family.exact(gamma), found, f"gamma {gamma} {stop}")
+            if not stop and gamma <= (0.9 if sweeps_only else 0.999):
+                faults += refusals(family, found, f"gamma {gamma}")
+    no_faults(faults)
+
+
+def test_bounds_hold_for_traced_gammas_tolerances_and_warm_starts(precision):
+    family, rng = assorted(*SMALL), np.random.default_rng(1)
+    count, faults = len(family.names), []
+    for _ in range(4):
+        picks = rng.integers(len(GAMMAS), size=count)
+        exact = [family.exact(GAMMAS[pick])[i] for i, pick in enumerate(picks)]
+        optimal = np.array([truth.optimal for truth in exact], float)
+        size = abs(optimal).max(1)
+        tol = size * 10.0 ** -rng.uniform(0, 16, count)
+        v0 = optimal + (size * 10.0 ** rng.uniform(-8, 4, count))[:, None] * rng.normal(
+            size=(count, 5)
+        )
+        found = each(
+            lambda mdp, gamma, tol, v0: jaxdp.solve(mdp, gamma, tol=tol, v0=v0, strict=False),
+            family.mdp(),
+            np.take(GAMMAS, picks),
+            tol,
+            v0,
+        )
+        faults += broken_bounds(family, exact, found, "traced")
+        for name, sol, asked in zip(family.names, found, tol.astype(precision), strict=True):
+            if sol.converged != (sol.error_bound <= asked):
+                faults.append(f"{name}: {outcome(sol)}, bound {sol.error_bound} for tol {asked}")
+    no_faults(faults)
+
+
+@pytest.mark.parametrize(
+    ("solver", "shape"), [("policy_evaluation", SMALL), ("evaluate", LARGE)], ids=str
+)
+def test_bounds_hold_for_a_given_policy(solver, shape, precision):
+    family, faults = assorted(*shape), []
+    policies = random_policy(np.random.default_rng(2), family.R)
+    for gamma in GAMMAS:
+        for cap in (1, 2000):
+            options = {"gamma": gamma, "max_iterations": cap, "strict": False}
+            found = each(getattr(jaxdp, solver), family.mdp(), policies, **options)
+            rows = zip(family.names, family.exact(gamma), policies, found, strict=True)
+            for name, truth, policy, sol in rows:
+                if not (error := truth.distance(sol.v, truth.of(policy))) <= sol.error_bound:
+                    faults.append(f"{name}, {options}: error {error:.3g} > {sol.error_bound:.3g}")
+            if cap > 1 and gamma <= (0.999 if solver == "evaluate" else 0.9):
+                faults += refusals(family, found, options)
+    no_faults(faults)
+
+
+@pytest.mark.parametrize("solver", ["solve", "value_iteration"])
+def test_soft_bounds_hold(solver, precision):
+    family, faults = assorted(5, 3, 1), []
+    for gamma, temperature in [(0.0, 1.0), (0.9, 1e-6), (0.9, 1e6), (0.99, 0.1), (0.9999, 1.0)]:
+        exact = family.exact(gamma, temperature=temperature)
+        for cap in (0, 2, 5000):
+            options = {"gamma": gamma, "temperature": temperature, "max_iterations": cap}
+            found = each(SOLVERS[solver], family.mdp(), strict=False, **options)
+            faults += broken_bounds(family, exact, found, options)
+        if solver == "solve" or gamma <= 0.9:
+            faults += refusals(family, found, options)
+        if solver == "solve":
+            assert max(sol.iterations for sol in found) < 100
+    no_faults(faults)

@@ -1,0 +1,226 @@
+"""Total reward: right or rightly refused, with a policy that earns the value."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import jaxdp
+from jaxdp import MDP, ConvergenceError, Status
+from tests import families
+from tests.families import (
+    SOLVERS,
+    Family,
+    assert_within_bound,
+    each,
+    masked,
+    moves,
+    no_faults,
+    outcome,
+    padded,
+    random_policy,
+)
+from tests.oracles import Exact, chain_of, has_balanced_loop
+
+REWARDS = {
+    "costs": [-1, -2, -0.1, -7],
+    "free loops": [0, 0, -1, -2],
+    "prizes": [0, 0, 0, 0, 0, 0, 1],
+    "mixed": [0, 0, 0, 1, -1, -2, -3, -5],
+    "uneven": [0, 0, 0.37, -1.1, -100, -1e-2],
+}
+
+
+def gambler(goal=5, p=0.4):
+    """A stake of 0 is allowed, and ties with the best."""
+    P, R = np.zeros((goal + 1, 3, goal + 1)), np.zeros((goal + 1, 3))
+    for s, a in np.ndindex(R.shape):
+        stake = min(a, s, goal - s)
+        P[s, a, s + stake] += p
+        P[s, a, s - stake] += 1 - p
+        R[s, a] = p * (stake > 0 and s + stake == goal)
+    return P, R
+
+
+WAIT_OR_LEAVE = moves([[0, 1], [1, 1]])
+ANSWERED = {
+    "the first action never ends": (
+        moves([[0, 1], [1, 2], [2, 2]]),
+        [[-1, -1], [-1, -1], [0, 0]],
+        [-2, -1, 0],
+    ),
+    "waiting ties with leaving": (WAIT_OR_LEAVE, [[0, 1], [0, 0]], [1, 0]),
+    "waiting beats a costly exit": (WAIT_OR_LEAVE, [[0, -1], [0, 0]], [0, 0]),
+    "a cheap loop beside a costly exit": (WAIT_OR_LEAVE, [[-0.1, -50], [0, 0]], [-50, 0]),
+    "sweeps settle on a value that no policy earns": (
+        moves([[0, 1], [2, 2], [2, 2]]),
+        [[0, 1], [-2, -2], [0, 0]],
+        [0, -2, 0],
+    ),
+    "a trap that can be avoided": (
+        moves([[1, 2], [1, 1], [2, 2]]),
+        [[0, -5], [-1, -1], [0, 0]],
+        [-5, -np.inf, 0],
+    ),
+    "a trap that can't": (moves([[0, 0], [1, 1]]), [[-1, -1], [0, 0]], [-np.inf, 0]),
+    "gambler": (*gambler(), Exact(*gambler()).optimal.astype(float)),
+}
+ENDLESS = {
+    "a loop pays": (WAIT_OR_LEAVE, [[1, 5], [0, 0]]),
+    "a periodic loop pays": (moves([[0, 1], [0, 0]]), [[1, 0], [3, 3]]),
+    "the total has no limit": (moves([[1], [0]]), [[1], [-1]]),
+}
+
+
+@functools.cache
+def episodic(S=6, A=3, count=400):
+    """The last state absorbs. Loops may be free, costly, gainful or traps."""
+    rng, members = np.random.default_rng(3), []
+    for i in range(count):
+        kind = (families.deterministic, families.branching, families.branching, families.dense)[
+            i % 4
+        ]
+        name = list(REWARDS)[i % len(REWARDS)]
+        P, R = kind(rng, S, A), rng.choice(REWARDS[name], (S, A)) * rng.choice([1, 1, 1e12, 1e-12])
+        P[-1], R[-1] = np.eye(S)[-1], 0
+        members.append((f"{kind.__name__} {name}", P, masked(rng, R, 0.4)))
+    members += [(name, *padded(*case[:2])) for name, case in (ANSWERED | ENDLESS).items()]
+    return Family.of(members)
+
+
+@functools.cache
+def balanced(family):
+    return [has_balanced_loop(P, R) for P, R in zip(family.P, family.R, strict=True)]
+
+
+def faults_in(family, exact, may_refuse, solutions):
+    for name, truth, excused, sol in zip(family.names, exact, may_refuse, solutions, strict=True):
+        optimal = truth.optimal.astype(float)
+        if (optimal == np.inf).any():
+            if sol.status != Status.UNBOUNDED or sol.iterations > 500:
+                yield f"{name}: unbounded, but {outcome(sol)} after {sol.iterations} iterations"
+        elif not sol.converged:
+            if not excused:
+                yield f"{name}: {outcome(sol)} after {sol.iterations}, but worth {optimal}"
+        elif not (error := truth.error(sol.v)) <= sol.error_bound < np.inf:
+            yield f"{name}: {sol.v}, not {optimal}: error {error:.3g} > {sol.error_bound:.3g}"
+        elif not (loss := truth.loss(sol.policy)) <= sol.loss_bound:
+            yield f"{name}: the policy loses {loss:.3g} > {sol.loss_bound:.3g}"
+        if not (sol.converged or np.isnan(sol.v).all()):
+            yield f"{name}: {outcome(sol)}, yet values are shown"
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_right_or_rightly_refused(solver, precision):
+    family = episodic()
+    found = each(SOLVERS[solver], family.mdp(), gamma=1.0, max_iterations=50_000)
+    no_faults(list(faults_in(family, family.exact(), balanced(family), found)))
+
+
+def test_any_first_policy_and_any_first_values_will_do():
+    family, rng = episodic(), np.random.default_rng(0)
+    policies = random_policy(rng, family.R).argmax(-1)
+    scale = abs(family.R).max((1, 2), where=-np.inf < family.R, initial=0)
+    v0 = 10 * scale[:, None] * rng.normal(size=policies.shape)
+    found = each(
+        lambda mdp, policy0, v0: jaxdp.policy_iteration(mdp, 1.0, policy0=policy0, v0=v0),
+        family.mdp(),
+        policies,
+        v0,
+    )
+    no_faults(list(faults_in(family, family.exact(), balanced(family), found)))
+
+
+def test_a_given_policy_is_evaluated_or_rightly_refused(precision):
+    family, faults = episodic(), []
+    policies = random_policy(np.random.default_rng(1), family.R)
+    found = each(jaxdp.evaluate, family.mdp(), policies, gamma=1.0)
+    for i, (truth, policy, sol) in enumerate(zip(family.exact(), policies, found, strict=True)):
+        v = truth.of(policy)
+        if (v == np.inf).any():
+            right = sol.status == Status.UNBOUNDED
+        elif sol.converged:
+            right = truth.distance(sol.v, v) <= sol.error_bound < np.inf
+        else:
+            chain, rewards = chain_of(family.P[i], family.R[i], policy)
+            right = has_balanced_loop(chain[:, None], rewards[:, None])
+        if not right:
+            faults.append(f"{family.names[i]}: {outcome(sol)}, {sol.v}, not {v.astype(float)}")
+    no_faults(faults)
+
+
+@pytest.mark.parametrize("solver", ["solve", "value_iteration"])
+def test_bounds_hold_for_stopped_runs(solver, precision):
+    family, faults = episodic(), []
+    for cap in (0, 1, 4):
+        found = each(SOLVERS[solver], family.mdp(), gamma=1.0, max_iterations=cap, strict=False)
+        for name, truth, sol in zip(family.names, family.exact(), found, strict=True):
+            if not (error := truth.error(sol.v)) <= sol.error_bound:
+                faults.append(f"{name}, {cap} iterations: {error:.3g} > {sol.error_bound:.3g}")
+    no_faults(faults)
+
+
+def test_larger_models_with_declared_terminals_and_a_traced_gamma():
+    rng, members, S = np.random.default_rng(5), [], 30
+    for i in range(24):
+        R = rng.choice(REWARDS["costs" if i % 2 else "free loops"], (S, 2)).astype(float)
+        P, terminal = families.branching(rng, S, 2), rng.random(S) < 0.08
+        R[terminal] = 5
+        members.append(("branching", P, R, terminal))
+    family, gammas = Family.of(members), np.tile([1, 1, 1, 1, 0.9, 0.99], 4)
+    exact = [
+        Exact(*model[1:3], gamma, model[3]) for model, gamma in zip(members, gammas, strict=True)
+    ]
+    found = each(jaxdp.solve, family.mdp(), gammas)
+    no_faults(list(faults_in(family, exact, [False] * 24, found)))
+
+
+def test_soft_values_are_right_or_refused():
+    rng, members = np.random.default_rng(6), []
+    for kind in (families.dense, families.branching, families.deterministic) * 16:
+        P, R = kind(rng, 6, 2), rng.choice([-0.2, -1, -2], (6, 2))
+        P[:-1, 0] = 0.7 * P[:-1, 0] + 0.3 * np.eye(6)[1:]  # so that every state can end
+        members.append((kind.__name__, P, R, np.arange(6) == 5))
+    family, faults = Family.of(members), []
+    for temperature in (1e-4, 0.25, 2.0):  # up to .2 / log 2, entropy pays for no loop
+        found = each(jaxdp.solve, family.mdp(), gamma=1.0, temperature=temperature)
+        exact = family.exact(temperature=temperature)
+        for name, truth, sol in zip(family.names, exact, found, strict=True):
+            right = truth.error(sol.v) <= sol.error_bound if sol.converged else temperature > 0.28
+            if not right:
+                faults.append(f"{name}, temperature {temperature}: {sol}")
+    no_faults(faults)
+
+
+@pytest.mark.parametrize("case", ANSWERED)
+def test_hard_case(case, precision):
+    P, R, v = ANSWERED[case]
+    sol = jaxdp.solve(MDP(*padded(P, R)), 1.0)
+    assert_within_bound(sol, v)
+    assert Exact(*padded(P, R)).loss(sol.policy) == 0
+    assert not np.isnan(sol.q).any()
+
+
+@pytest.mark.parametrize("case", ENDLESS)
+def test_an_endless_total_points_to_average_reward(case, precision):
+    with pytest.raises(ConvergenceError, match="solve_average") as failure:
+        jaxdp.solve(MDP(*padded(*ENDLESS[case])), 1.0)
+    assert failure.value.solution.iterations < 100
+
+
+def test_a_leak_that_float32_rounds_away(precision):
+    p = 1e-9
+    mdp = MDP(*padded([[[1 - p, p], [0, 1]], [[0, 1], [0, 1]]], [[p, 0.5], [0, 0]]))
+    sol = jaxdp.solve(mdp, 1.0, strict=False)
+    assert sol.converged or (precision, sol.status) == ("float32", Status.PRECISION)
+    assert abs(float(sol.v[0]) - 1) <= sol.error_bound
+
+
+def test_entropy_that_outweighs_the_cost_of_waiting_is_refused():
+    P, R = padded(moves([[0, 0, 1], [1, 1, 1]]), [[-0.5] * 3, [0, 0, 0]])
+    with pytest.raises(ConvergenceError, match="UNBOUNDED"):
+        jaxdp.solve(MDP(P, R), 1.0, temperature=1.0)
+    # Cooler, exp(v / t) = exp(-.5 / t) (2 exp(v / t) + 1), and the end earns no entropy.
+    weight = np.exp(-1.0)
+    sol = jaxdp.solve(MDP(P, R), 1.0, temperature=0.5)
+    assert_within_bound(sol, [0.5 * np.log(weight / (1 - 2 * weight)), 0])
