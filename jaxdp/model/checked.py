@@ -47,12 +47,12 @@ class Model(Tree):
         """Values, with 0 at the terminal states."""
         return v if self.terminal is None else jnp.where(self.terminal, 0, v)
 
-    def ended_q(self, q: Array) -> Array:
-        """Action values, with 0 for every action that a terminal state allows."""
+    def ended_q(self, q: Array, value: Array | float = 0) -> Array:
+        """Action values, with one value for every action that a terminal state allows."""
         if self.terminal is None:
             return q
         allowed = (self.rewards != -jnp.inf) | (self.R == 0)
-        return jnp.where(self.terminal[:, None] & allowed, 0, q)
+        return jnp.where(self.terminal[:, None] & allowed, value, q)
 
     def checks(self) -> list[Check]:
         """The checks again, to find the words for a failure."""

@@ -20,7 +20,7 @@ from jaxdp.core.control import repeat, select, when
 from jaxdp.core.rounding import default_tolerance, roundoff
 from jaxdp.core.status import Status, first_failure, status_if
 from jaxdp.equation.bounds import GUESSED_HORIZON, advantages
-from jaxdp.equation.choice import as_actions, as_probs
+from jaxdp.equation.choice import as_actions, as_probs, choice_error
 from jaxdp.equation.problem import Decision, Problem, level_within
 from jaxdp.solvers.adaptive import Adaptive
 from jaxdp.solvers.loop import Run, first_point, iterate
@@ -79,6 +79,7 @@ def verdict(problem: Problem, answer: Answer, limits: Limits, v0: Array | None) 
     size = jnp.maximum(
         LENIENCY * answer.size, jnp.where(earned < jnp.inf, earned, 0).mean() / LENIENCY
     )
+    size = jnp.maximum(size, choice_error(problem.R.shape[1], problem.temperature) / 100)
     if v0 is not None:
         size = jnp.maximum(size, roundoff(v0.dtype) * magnitude(v0))
     missed = ~(answer.bound <= limits.tolerance(size))

@@ -152,7 +152,7 @@ def _report(request: Request, whole: Problem, problem: Problem, found: Found) ->
                 log_probs = jnp.where(found.doomed[:, None] & only, 0, log_probs)
             mixed = jnp.exp(log_probs), log_probs
         q = q + level
-    q = q if request.average else model.ended_q(q)
+    q = model.ended_q(q, v[:, None] if request.average else 0)
 
     v, q, gain, mixed = spoiled((v, q, gain, mixed), shown)
     trace = found.trace
