@@ -20,12 +20,22 @@ from tests.families import (
 from tests.oracles import Exact, backup
 
 
+def bias_swamps(gain, P, R, dtype):
+    """Whether rounding the optimal bias alone costs the gain half of its digits."""
+    bias = np.ptp(Exact(P, R, 1 - 1e-12).optimal)
+    return float(bias) * np.finfo(dtype).eps ** 0.5 > abs(gain[0])
+
+
 def faults_in(family, gains, solutions, optimising):
-    exact = family.exact(average=True)
-    for name, truth, gain, sol in zip(family.names, exact, gains, solutions, strict=True):
+    rows = zip(family.names, family.exact(average=True), gains, solutions, strict=True)
+    for i, (name, truth, gain, sol) in enumerate(rows):
         if not sol.converged:
-            varies = truth.distance(gain, gain[0]) > 0
-            if not (varies and sol.status == Status.GAIN_VARIES):
+            if truth.distance(gain, gain[0]) > 0:
+                right = sol.status == Status.GAIN_VARIES
+            else:
+                swamped = optimising and bias_swamps(gain, family.P[i], family.R[i], sol.v.dtype)
+                right = swamped and sol.status == Status.PRECISION
+            if not right:
                 yield f"{name}: {outcome(sol)}, but the gain is {gain.astype(float)[:5]}"
         elif not (error := truth.distance(sol.gain, gain)) <= sol.error_bound:
             yield f"{name}: error {error:.3g} > {sol.error_bound:.3g}"

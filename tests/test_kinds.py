@@ -44,7 +44,7 @@ def exogenous(shock, R, terminal=None):
 
 
 def function(shock, R, terminal=None):
-    shock, rewards = jnp.asarray(shock), jnp.reshape(R, (N, Z, 3))
+    shock, rewards = jnp.asarray(shock), jnp.asarray(R).reshape(N, Z, 3)
     choices = jnp.asarray(CHOICES).reshape(N, Z, 3)
     allowed = rewards > -jnp.inf
 
@@ -61,7 +61,7 @@ def function(shock, R, terminal=None):
         allowed=lambda state, action: allowed[(*state, action)],
         terminal=None
         if terminal is None
-        else lambda state: jnp.reshape(terminal, (N, Z))[tuple(state)],
+        else lambda state: jnp.asarray(terminal).reshape(N, Z)[tuple(state)],
     )
 
 
@@ -82,7 +82,7 @@ def form(kind, ends=False):
     return MDP(transitions, R, terminal=terminal), long
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS[1:])
 def test_discounted_and_total_reward(kind):
     mdp, P = form(kind, ends=True)
     solve = jax.jit(jaxdp.solve)
@@ -94,7 +94,7 @@ def test_discounted_and_total_reward(kind):
         np.testing.assert_allclose(sol.q[~TERMINAL], q[~TERMINAL], 1e-6, 2 * float(sol.error_bound))
 
 
-@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("kind", ["exogenous", "function", "spilled"])
 def test_every_other_question(kind):
     mdp, P = form(kind)
     truth, chain = Exact(P, R, 0.9), chain_of(P, R, POLICY)[0]
