@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxdp.core.arrays import contract
 from jaxdp.core.calculus import spoiled
-from jaxdp.core.control import varying
+from jaxdp.core.control import select, varying
 from jaxdp.core.status import first_failure, raise_for, status_of
 from jaxdp.model.checks import as_start, start_checks
 from jaxdp.model.mdp import MDP
@@ -52,32 +53,54 @@ def simulate(key: Array, mdp: MDP, policy: ArrayLike, start: ArrayLike, steps: i
 
 @jax.jit
 def _simulate(key: Array, stages: Stages, start: Array) -> tuple[Trajectory, Array]:
-    model, policy = stages.model, stages.policy
-    assert policy is not None
+    model = stages.model
     status = first_failure(stages.status(), status_of(start_checks(start, len(model.rewards))))
     draws = 1 - jax.random.uniform(key, (stages.steps + 1, 2), model.rewards.dtype)
+    first = _draw(start, draws[0, 0]) if start.ndim else start
+    following, actions = _walk(stages, first, draws[1:])
 
-    def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, ...]]:
+    states, ok = jnp.append(first, following), status == 0
+    alive = ok & (actions >= 0)
+    rewards = jnp.where(alive, model.rewards[states[:-1], actions], 0)
+    states, actions = jnp.where(ok, states, -1), jnp.where(ok, actions, -1)
+    return Trajectory(states, actions, spoiled(rewards, ok), alive), status
+
+
+def _walk(stages: Stages, first: Array, draws: Array) -> tuple[Array, Array]:
+    P, terminal, policy = lax.stop_gradient(
+        (stages.model.stored, stages.model.terminal, stages.policy)
+    )
+
+    def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         t, (for_action, for_state) = now
         choice = policy[t, state] if stages.policy_varies else policy[state]
         action = _draw(choice, for_action) if choice.ndim else choice
-        successors, p = model.stored.row(state, action)
-        alive = jnp.bool_(True) if model.terminal is None else ~model.terminal[state]
-        following = jnp.where(alive, successors[_draw(p, for_state)], state)
-        reward = jnp.where(alive, model.rewards[state, action], 0)
-        return following, (following, jnp.where(alive, action, -1), reward, alive)
+        successors, p = P.row(state, action)
+        following = successors[_draw(p, for_state)]
+        if terminal is not None:
+            following, action = select(terminal[state], (state, jnp.int32(-1)), (following, action))
+        return following, (following, action)
 
-    first = _draw(start, draws[0, 0]) if start.ndim else start
-    times = jnp.arange(stages.steps)
-    _, (states, actions, rewards, alive) = lax.scan(
-        step, varying(first, (draws, stages)), (times, draws[1:])
-    )
-    ok = status == 0
-    states, actions = (jnp.where(ok, x, -1) for x in (jnp.append(first, states), actions))
-    return Trajectory(states, actions, spoiled(rewards, ok), alive & ok), status
+    return lax.scan(step, varying(first, (P, policy, draws)), (jnp.arange(len(draws)), draws))[1]
 
 
 def _draw(p: Array, uniform: Array) -> Array:
     """An index with probabilities p, from a number in (0, 1]; never one of probability 0."""
-    reached = jnp.where(p > 0, jnp.cumsum(p), -1)
-    return jnp.argmax(reached >= uniform * reached.max()).astype(jnp.int32)
+    if len(p) <= 32:
+        return _locate(p, uniform)[0]
+    # First a block, then a place in it: a running sum over a long row takes thirty times as long.
+    size = 1 << (len(p).bit_length() // 2)
+    blocks = jnp.pad(p, (0, -len(p) % size)).reshape(-1, size)
+    block, within = _locate(contract("bk,k->b", blocks, jnp.ones(size, p.dtype)), uniform)
+    return block * size + _draw(blocks[block], within)
+
+
+def _locate(p: Array, uniform: Array) -> tuple[Array, Array]:
+    """The entry in which a share of the total falls, and how far into the entry it does."""
+    running = (
+        jnp.cumsum(p) if len(p) <= 8 else contract("jk,k->j", jnp.tri(len(p), dtype=p.dtype), p)
+    )
+    reached = jnp.where(p > 0, running, -1)
+    goal = uniform * reached.max()
+    index = jnp.argmax(reached >= goal).astype(jnp.int32)
+    return index, jnp.clip(1 - (reached[index] - goal) / p[index], 0, 1)

@@ -55,14 +55,18 @@ def reduce_together(arrays: Sequence[Array], op: Callable[..., Array], start: An
 def sums(*arrays: Array) -> list[Array]:
     """The sums over the last axis of several arrays."""
     terms = jnp.broadcast_arrays(*arrays)
+    # Before 0.12, JAX drops the rule below from a second derivative through `scan`, and its own
+    # rule needs a tangent for every term. XLA folds this away.
+    terms = [jnp.where(False, total(terms), term) for term in terms]
     *shape, count = terms[0].shape
     if count <= 2 * BLOCK or len(terms) == 1:  # XLA puts a lone sum in blocks by itself
         return reduce_together(terms, lax.add, 0)
-    # Blocks that don't divide the length would split the fusion, and copy the terms.
-    block = max(n for n in range(1, 2 * BLOCK + 1) if count % n == 0)
-    if block < 8:
-        return [sums(term)[0] for term in terms]
-    return sums(*reduce_together([x.reshape(*shape, -1, block) for x in terms], lax.add, 0))
+    whole = count - count % BLOCK
+    blocks = [x[..., :whole].reshape(*shape, -1, BLOCK) for x in terms]
+    totals = sums(*reduce_together(blocks, lax.add, 0))
+    if whole == count:
+        return totals
+    return list(map(jnp.add, totals, sums(*(x[..., whole:] for x in terms))))
 
 
 @sums.defjvp
@@ -121,10 +125,9 @@ def first_true(table: Array) -> Array:
     return -first
 
 
-@jax.custom_jvp
 def best(table: Array, shuffle: Array | None = None) -> tuple[Array, Array]:
     """The greatest entry of each row, and its first place; or any, which `shuffle[row]` varies."""
-    rows, columns = table.shape
+    table, (rows, columns) = lax.stop_gradient(table), table.shape
     if columns == 1:
         return table[:, 0], jnp.zeros(rows, jnp.int32)
     if columns >= MANY_COLUMNS:
@@ -147,12 +150,6 @@ def best(table: Array, shuffle: Array | None = None) -> tuple[Array, Array]:
     start = np.array(-np.inf, table.dtype), np.int32(MANY_COLUMNS)
     top, first = lax.reduce((table, order), start, better, (1,))
     return top, jnp.minimum(first ^ shuffle, columns - 1)
-
-
-@best.defjvp
-def _best_jvp(primals: Any, tangents: Any) -> Any:
-    top, place = best(*primals)
-    return (top, place), (pick(tangents[0], place), np.zeros(place.shape, jax.dtypes.float0))
 
 
 def total(terms: Sequence[Array]) -> Array:

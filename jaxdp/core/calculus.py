@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxdp.core.control import varying
+
 
 @jax.custom_jvp
 def stand_in(value: Array, expression: Array) -> Array:
     """`value`, with the derivatives of `expression`, which under `jit` is never computed."""
-    return value
+    return varying(value, expression)  # `vmap` needs a result batched whenever its tangent is
 
 
 stand_in.defjvp(lambda primals, tangents: (stand_in(*primals), tangents[1]))
@@ -40,7 +42,7 @@ def partial_jvp(function: Callable[[Any], Any], tree: Any, tangents: Any) -> Any
 @jax.custom_jvp
 def nan_derivatives(values: Any, ok: Array) -> Any:
     """`values`, whose derivatives are NaN unless `ok`, or the caller has masked them out."""
-    return values
+    return varying(values, ok)
 
 
 @nan_derivatives.defjvp

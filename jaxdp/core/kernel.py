@@ -13,18 +13,22 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
-TINY_STATES = 100
+TINY_STATES = 64
 LIBRARY_SIZE = 4096  # from this many elements, XLA hands a reduction to a library
+
+
+def _has_one_cpu() -> bool:
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 def is_tiny(states: int) -> bool:
     """Whether a model is small enough for one kernel, on a machine that has only a CPU."""
-    return states <= TINY_STATES and jax.default_backend() == "cpu" and jax.device_count() == 1
+    return states <= TINY_STATES and _has_one_cpu()
 
 
 def fits_one_kernel(function: Any, *args: Any) -> bool:
     """Whether a jitted function has only operations that XLA compiles without outside help."""
-    return all(map(_is_plain, _equations(function.trace(*args).jaxpr)))
+    return _has_one_cpu() and all(map(_is_plain, _equations(function.trace(*args).jaxpr)))
 
 
 def one_kernel(function: Any, *args: Any) -> Any:
@@ -57,7 +61,8 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 def _is_plain(equation: Any) -> bool:
     name, shapes = equation.primitive.name, [x.aval.shape for x in equation.invars]
     if name == "dot_general":
-        return min(map(len, shapes)) == 1
+        (summed, _), (batch, _) = equation.params["dimension_numbers"]
+        return not batch and min(map(len, shapes)) == len(summed)  # a matrix times a vector
     if name.startswith("reduce") and len(equation.outvars) == 1:
         return math.prod(shapes[0]) < LIBRARY_SIZE
     # Users' step functions, which may hold anything, are checkpointed.

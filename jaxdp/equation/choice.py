@@ -23,9 +23,14 @@ def choose(
     return value, jnp.exp(log_probs)
 
 
+def best_value(q: Array, temperature: Array | None) -> Array:
+    """The value that `choose` gives, with the derivatives of its policy."""
+    return pick(q, best(q)[1]) if temperature is None else soften(q, temperature)[0]
+
+
 def soften(q: Array, temperature: Array) -> tuple[Array, Array]:
     """`t * logsumexp(q / t)` and the log-probabilities, with no NaN in values or derivatives."""
-    top = lax.stop_gradient(best(q)[0])
+    top = best(q)[0]
     allowed, possible = q > -jnp.inf, top > -jnp.inf
     gaps = jnp.where(allowed, q - jnp.where(possible, top, 0)[:, None], 0)
     logits = gaps * (1 / temperature)

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.arrays import contract, pick, sums, total
 from jaxdp.core.rounding import mean_error
@@ -46,7 +46,8 @@ class Dense(Transitions):
         return self._scaled(contract("sat,t->sa", self.P, v))
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
-        return finish(fold_last(self.P, terms(v[:, None, None], v), how), how)
+        P, v = lax.optimization_barrier((self.P, v))  # or a loop would keep a copy of `P > 0`
+        return finish(fold_last(P, terms(v[:, None, None], v), how), how)
 
     def stay(self, states: int) -> Array:
         return self._scaled(jnp.diagonal(self.P, axis1=0, axis2=2).T)
@@ -58,9 +59,8 @@ class Dense(Transitions):
         actions = self.P.shape[1]
         if policy.ndim == 1:
             rows = pick(self.P, policy)
-            return Matrix(
-                rows if self.scale is None else _times(pick(self.scale, policy)[:, None], rows)
-            )
+            rows = rows if self.scale is None else _times(pick(self.scale, policy)[:, None], rows)
+            return Matrix(rows)
         weights = self._scaled(policy)
         if actions <= FEW_ACTIONS:
             rows = total([_times(weights[:, a, None], self.P[:, a]) for a in range(actions)])

@@ -37,7 +37,7 @@ class Memory(NamedTuple):
 class Adaptive(Method):
     """v <- v + x, where (I - gamma P_pi) x is about T v - v"""
 
-    brief: bool = static(False)  # for the certificate: spare the compiler rather than the solver
+    always_direct: bool = static(False)
     overshoot: ClassVar[float] = 1 / 16
     is_textbook: ClassVar[bool] = False
 
@@ -76,6 +76,6 @@ class Adaptive(Method):
             problem, point.decision, jnp.where(problem.discount.delta > 0, 0, damping)
         )
 
-        x, left, means = approximate(system, point.residual, target, effort, self.brief)
+        x, left, means = approximate(system, point.residual, target, effort, self.always_direct)
         memory = Memory(Effort(effort.budget, means), policy, met, target, left)
         return point.w + x, point.gain + system.pull * x[0], memory

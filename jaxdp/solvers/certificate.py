@@ -137,13 +137,16 @@ def _enclosed(
     tol = jnp.where(problem.is_total, margin * GUESSED_HORIZON, goal / jnp.where(first, 3, 16))
     inner = Limits(tol, jnp.maximum(limits.max_iterations, 10**6), jnp.int32(0))
 
+    # Compiling the iterative solvers again would usually take longer than direct solves do.
+    always_direct = len(w) <= 400 or (problem.P.is_dense and ending is None)
+
     def side(sign: Array) -> tuple[Array, Array, Array, Decision, Array]:
         rewards = advantage + sign * (error + margin)
         if problem.temperature is None:
             # The lower side first tries the answer's own policy, whose ties are settled by rule.
             others = as_probs(old.decision.policy, rewards) == 0
             rewards = jnp.where((sign < 0) & first & others, -jnp.inf, rewards)
-        stage, method = problem.replace(R=rewards, reward_error=None), Adaptive(brief=True)
+        stage, method = problem.replace(R=rewards, reward_error=None), Adaptive(always_direct)
         if ending is not None:
             stop = ending.stop - w + sign * margin
             stage = stage.replace(ending=ending.replace(stop=stop, cost=jnp.zeros_like(margin)))

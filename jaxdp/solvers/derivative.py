@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.calculus import partial_jvp, stand_in
+from jaxdp.core.control import varying
 from jaxdp.equation.choice import as_probs, choose, soften, weigh
 from jaxdp.equation.problem import Decision, Problem
 from jaxdp.solvers.linear import solve_exactly
@@ -37,15 +38,29 @@ class Root(NamedTuple):
     converged: Array
 
 
-@jax.custom_jvp
 def differentiable(problem: Problem, root: Root) -> Values:
     """The root's values, as a function of the problem."""
-    return root.values
+    return _implicit(harmless(problem, root.converged), root)
+
+
+def harmless(problem: Problem, ok: Array) -> Problem:
+    """The problem, with numbers that can't put NaN into other members' derivatives unless `ok`."""
+    numbers = problem.discount, problem.temperature
+    discount, temperature = jax.tree.map(lambda x: stand_in(jnp.where(ok, x, 0.5), x), numbers)
+    return problem.replace(discount=discount, temperature=temperature)
+
+
+@jax.custom_jvp
+def _implicit(problem: Problem, root: Root) -> Values:
+    # Before 0.12, JAX silently drops this function's rule from a second derivative through `scan`.
+    # `nextafter` has no derivative, which makes that an error instead of a wrong number.
+    entries = [x.ravel()[:1] for x in jax.tree.leaves(problem) if x.dtype.kind == "f"]
+    return varying(root.values, ([lax.nextafter(x, x) for x in entries], problem, root))
 
 
 def _rule(primals: tuple[Problem, Root], tangents: tuple[Problem, Root]) -> tuple[Values, Values]:
     problem, root = primals
-    values = differentiable(problem, root)
+    values = _implicit(problem, root)
     fixed, known, ok = lax.stop_gradient(problem), root.values.q, root.converged
     policy = root.actions if fixed.temperature is None else choose(known, fixed.temperature)[1]
     stops = root.stops
@@ -81,7 +96,7 @@ def _rule(primals: tuple[Problem, Root], tangents: tuple[Problem, Root]) -> tupl
     return values, change(x)._replace(q=direct + moved(x)[1])
 
 
-differentiable.defjvp(_rule, symbolic_zeros=True)
+_implicit.defjvp(_rule, symbolic_zeros=True)
 
 
 def _add(values: Values, change: Values) -> Values:

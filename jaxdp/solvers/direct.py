@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.arrays import lookup
+from jaxdp.core.arrays import lookup, stored
 from jaxdp.core.batching import in_chunks
 from jaxdp.core.calculus import transpose
 from jaxdp.core.control import varying
@@ -56,6 +56,7 @@ def _gauss_jordan(matrix: Array, b: Array) -> Array:
         pivot = jnp.argmax(jnp.where(used, -1, abs(column))).astype(jnp.int32)
         inverse = 1 / lookup(column, pivot)
         row, end = (lax.dynamic_index_in_dim(x, pivot) * inverse for x in (matrix, b))
+        column, row = stored(column), stored(row)  # so that the matrix is updated in place
         chosen = places == pivot
         matrix = jnp.where(chosen[:, None], row, matrix - column[:, None] * row)
         b = jnp.where(chosen, end, b - column * end)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdp.core.arrays import best, extremes, magnitude
+from jaxdp.core.arrays import best, extremes, magnitude, pick
 from jaxdp.core.batching import in_chunks
 from jaxdp.core.calculus import nan_derivatives, partial_jvp, spoiled, stand_in
 from jaxdp.core.control import varying
@@ -84,6 +84,7 @@ class Induction(Tree):
     rules_out: bool = static()
     first_only: bool = static()
     keep_q: bool = static()
+    differentiated: bool = static(False)
 
     def checks(self) -> list[Check]:
         """The rules for what isn't in the stages."""
@@ -116,9 +117,11 @@ def _in_chunks(job: Induction) -> Any:
     return in_chunks(_induct, 2 * R.size * R.dtype.itemsize, shares=True)(job)
 
 
-_in_chunks.defjvp(
-    lambda job, tangent: partial_jvp(_induct, job[0], tangent[0]), symbolic_zeros=True
-)
+def _in_chunks_jvp(jobs: tuple[Induction], tangents: tuple[Induction]) -> Any:
+    return partial_jvp(lambda job: _induct(job.replace(differentiated=True)), *jobs, *tangents)
+
+
+_in_chunks.defjvp(_in_chunks_jvp, symbolic_zeros=True)
 
 
 @jax.jit
@@ -143,8 +146,10 @@ def _induct(job: Induction) -> Any:
         w, level, size = state
         model, policy = stages.at(t)
         problem = job.scalars.problem(model)
-        excess = stand_in(jnp.zeros_like(problem.R), problem.P.expect(jnp.ones_like(w)))
-        q = action_values(problem, w, job.rules_out) + discount.gamma * level * excess
+        q = action_values(problem, w, job.rules_out)
+        if job.differentiated:  # in P, the derivative of P v has the level in it
+            totals = jnp.where(problem.R == -jnp.inf, 0, problem.P.expect(jnp.ones_like(w)))
+            q += discount.gamma * level * (totals - lax.stop_gradient(totals))
         level, mixed = discount.gamma * level, None
         if policy is not None:
             value, actions = (
@@ -158,6 +163,7 @@ def _induct(job: Induction) -> Any:
             actions, mixed = as_actions(lax.stop_gradient(q)), (jnp.exp(log_probs), log_probs)
         else:
             value, actions = best(q)
+            value = pick(q, actions) if job.differentiated else value
         bottom, top = span(value)
         shift = jnp.clip(0, bottom, top)
         reach = jnp.maximum(-bottom, top)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.core.arrays import scrambled
 from jaxdp.core.batching import in_chunks
 from jaxdp.core.control import repeat, when
 from jaxdp.core.kernel import is_tiny
@@ -21,10 +22,11 @@ from jaxdp.solvers.direct import direct_cost, solve_directly
 from jaxdp.solvers.iterative import BLOCK, bicgstab, sweeps
 from jaxdp.solvers.system import System
 
-FEW_STATES = 24  # up to here a direct solve is always the cheapest
+FEW_STATES = 24, 64  # up to here a direct solve is always the cheapest: on a CPU, on a GPU
 SLOW = 0.6  # sweeps are slow when a block of them leaves more than this of the residual
 KRYLOV_BUDGET = 32  # with fewer products to spend, BiCGSTAB is not worth starting
 MOST_BUDGET = 1 << 16
+WORST_ERROR = 0.01  # relative; an exact solve that may be further off than this has failed
 
 
 class Means(enum.IntEnum):
@@ -50,14 +52,11 @@ class Correction(NamedTuple):
     means: Array
 
 
-@functools.partial(jax.jit, static_argnames="brief")
+@functools.partial(jax.jit, static_argnames="always_direct")
 def approximate(
-    system: System, b: Array, target: Array, effort: Effort, brief: bool = False
+    system: System, b: Array, target: Array, effort: Effort, always_direct: bool = False
 ) -> Correction:
-    """Solve until the residual is within `target`, or the budget is spent.
-
-    With `brief`, a direct solve that is never very slow is the only means compiled.
-    """
+    """Solve until the residual is within `target`, or the budget is spent."""
     S, cost = len(b), direct_cost(system)
 
     def directly(old: Correction) -> Correction:
@@ -66,7 +65,7 @@ def approximate(
         means = jnp.where(solved, jnp.int32(Means.DIRECT), jnp.int32(Means.SWEEPS))
         return Correction(jnp.where(solved, x, old.x), jnp.where(solved, 0, old.left), means)
 
-    if S <= FEW_STATES or (brief and (system.chain.is_dense or S <= 16 * FEW_STATES)):
+    if always_direct or FEW_STATES[jax.default_backend() != "cpu"] >= S:
         one_sweep = system.from_sweeps(system.to_sweeps(b))
         return directly(Correction(one_sweep, system.norm(b), effort.means))
     if is_tiny(S):
@@ -160,4 +159,11 @@ def _refine(system: System, b: Array, needed: Array) -> tuple[Array, Array]:
     first = Effort(jnp.int32(256), jnp.int32(Means.ANY))
     state = repeat(going, improve, _Refinement(jnp.zeros_like(b), b, start, first, jnp.int32(0)))
     # A small residual says little of x once the condition number nears 1 / u.
-    return state.x, passable(state) & (u * size(state.x) <= 0.01 * start) & jnp.isfinite(start)
+    trusted = passable(state) & (u * size(state.x) <= WORST_ERROR * start) & jnp.isfinite(start)
+    if b.dtype == jnp.float32 and system.is_average:
+        # See what noise the size of rounding does to the solution.
+        noise = u * state.x * (scrambled(len(b)).astype(b.dtype) / 32768 - 1)
+        target = jnp.where(needed & trusted, system.norm(noise) / 1000, jnp.inf)
+        effect = approximate(system, noise, target, state.effort).x
+        trusted &= system.norm(effect) <= WORST_ERROR / 4 * system.norm(state.x)
+    return state.x, trusted

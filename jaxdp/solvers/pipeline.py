@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.calculus import spoiled, stand_in
+from jaxdp.core.calculus import spoiled
 from jaxdp.core.status import Check, Status, enforce, first_failure, status_if, status_of
 from jaxdp.core.tree import Tree, is_concrete, static
 from jaxdp.equation.choice import as_actions, logarithm, soften
@@ -18,7 +18,7 @@ from jaxdp.model.checked import Model
 from jaxdp.model.checks import policy_checks, value_checks
 from jaxdp.solvers import progress
 from jaxdp.solvers.adaptive import Adaptive
-from jaxdp.solvers.derivative import differentiable
+from jaxdp.solvers.derivative import differentiable, harmless
 from jaxdp.solvers.method import Method
 from jaxdp.solvers.request import Scalars, effective
 from jaxdp.solvers.search import Found, Task, search
@@ -130,7 +130,6 @@ def _solve(request: Request, thorough: bool) -> tuple[Solution, Array]:
 
 def _report(request: Request, whole: Problem, problem: Problem, found: Found) -> Solution:
     model, root, shown = request.model, found.root, found.shown
-    problem = _harmless(problem, shown)
     w, level, gain, q = differentiable(problem, root)
     level = -w[0] if request.average else level
     v = model.ended(w + level) if not request.average else w + level
@@ -141,12 +140,12 @@ def _report(request: Request, whole: Problem, problem: Problem, found: Found) ->
     if request.policy is not None:
         given = effective(request.policy, model)
         policy = as_actions(lax.stop_gradient(given))
-        q = action_values(_harmless(whole, shown), v, found.doomed is not None) - gain
+        q = action_values(harmless(whole, shown), v, found.doomed is not None) - gain
         if given.ndim == 2:
             mixed = given, logarithm(given)
     else:
-        if problem.temperature is not None:
-            log_probs = soften(q, problem.temperature)[1]
+        if (temperature := harmless(problem, shown).temperature) is not None:
+            log_probs = soften(q, temperature)[1]
             if found.doomed is not None:  # every action is as bad as any other
                 only = jnp.arange(q.shape[1]) == policy[:, None]
                 log_probs = jnp.where(found.doomed[:, None] & only, 0, log_probs)
@@ -170,13 +169,3 @@ def _report(request: Request, whole: Problem, problem: Problem, found: Found) ->
         gain if request.average else None,
         mixed,
     )
-
-
-def _harmless(problem: Problem, ok: Array) -> Problem:
-    """The problem, with numbers that can't put NaN into other members' derivatives."""
-
-    def tamed(x: Array) -> Array:
-        return stand_in(jnp.where(ok, x, 0.5), x + jnp.zeros_like(ok, x.dtype))
-
-    discount, temperature = jax.tree.map(tamed, (problem.discount, problem.temperature))
-    return problem.replace(discount=discount, temperature=temperature)

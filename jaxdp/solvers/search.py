@@ -63,9 +63,9 @@ def search(task: Task) -> Found:
     if task.limits.progress:  # a bar follows the whole batch
         return _search(task)
     P, R = task.problem.P, task.problem.R
+    tiny = is_tiny(len(R)) and R.size * P.width <= TINY_ENTRIES and not task.total
     own_chain = P.is_dense and R.shape[1] == 1
     workspace = R.dtype.itemsize * len(R) * (2 * R.shape[1] + 16 + own_chain * len(R))
-    tiny = is_tiny(len(R)) and R.size * P.width <= TINY_ENTRIES
     return in_chunks(_search, workspace, shares=True, tiny=tiny)(task)
 
 
@@ -125,6 +125,8 @@ def _found(
     has_iterate = (status <= Status.GAIN_VARIES) & (status != Status.OVERFLOW)
     bounded = has_iterate & (status != Status.UNBOUNDED)
     q = problem.q(problem.P.expect(w) if answer.future is None else answer.future, answer.gain)
+    if problem.is_average:
+        w, q = w - w[0], q - w[0]
     actions, stops, doomed = as_actions(decision.policy), None, None
     if layout is not None:
         assert decision.stops is not None

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxdp.core.calculus import spoiled
 from jaxdp.core.inputs import as_floats
 from jaxdp.core.status import Check, first_failure, raise_for, status_of
-from jaxdp.equation.choice import break_ties, choose, weigh
+from jaxdp.equation.choice import best_value, break_ties, choose, weigh
 from jaxdp.equation.problem import action_values
 from jaxdp.model.checked import Model
 from jaxdp.model.checks import as_policy, as_values, policy_checks
@@ -45,7 +45,7 @@ def greedy(q: ArrayLike) -> Array:
 
 @jax.jit
 def _greedy(q: Array) -> Array:
-    rows = jax.lax.stop_gradient(q).reshape(-1, q.shape[-1])
+    rows = q.reshape(-1, q.shape[-1])
     top = choose(rows, None)[0]
     slack = 4 * jnp.finfo(q.dtype).eps * jnp.where(jnp.isfinite(top), abs(top), 0)
     actions = jnp.where(jnp.isnan(rows).any(1), -1, break_ties(rows, top - slack))
@@ -74,7 +74,7 @@ def _back_up(model: Model, v: Array, scalars: Scalars, policy: Array | None) -> 
     problem = scalars.problem(model)
     q = action_values(problem, model.ended(v.astype(dtype)), may_be_doomed=True)
     if policy is None:
-        value = choose(q, problem.temperature)[0]
+        value = best_value(q, problem.temperature)
     else:
         value = weigh(q, effective(policy, model), problem.temperature)
     status = first_failure(model.status, status_of(_checks(model, scalars, policy)))

@@ -36,6 +36,7 @@ class System(Tree):
     gamma: Array
     pull: Array
     anchor: Array | None = None
+    is_average: bool = static(False)
     transposed: bool = static(False)
 
     @classmethod
@@ -49,7 +50,7 @@ class System(Tree):
         gamma = jnp.where(discount.delta < damping, 1 - delta, discount.gamma)
         if problem.is_average:
             scale = jnp.full(len(R), 1 - LAZINESS, R.dtype)
-            return cls(chain, None, jnp.ones(len(R), bool), scale, gamma, gamma)
+            return cls(chain, None, jnp.ones(len(R), bool), scale, gamma, gamma, is_average=True)
 
         leave = 1 - chain.stay(len(R))[:, 0].astype(R.dtype)
         if decision.source is not None:
