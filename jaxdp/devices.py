@@ -31,7 +31,7 @@ def split_batch(
         axes = (in_axes,) * len(args) if isinstance(in_axes, int) else tuple(in_axes)
         if len(axes) != len(args) or 0 not in axes or set(axes) - {0, None}:
             raise ValueError(
-                f"in_axes must be 0 or None for each of {len(args)} arguments, and 0 for some"
+                f"in_axes must be 0 or None for each of {len(args)} arguments, not all None"
             )
         members = len(jax.tree.leaves(args[axes.index(0)])[0])
 
@@ -43,7 +43,7 @@ def split_batch(
             for x, axis in zip(args, axes, strict=True)
         ]
         specs = tuple(WHOLE if axis is None else SPLIT for axis in axes)
-        # With the check on, a gradient taken inside, in a shared array, would be summed over devices.
+        # With the check on, an inner gradient in a shared array would be summed over devices.
         local = jax.shard_map(
             jax.vmap(function, axes), mesh=line, in_specs=specs, out_specs=SPLIT, check_vma=False
         )

@@ -70,6 +70,7 @@ def _walk(stages: Stages, first: Array, draws: Array) -> tuple[Array, Array]:
     P, terminal, policy = lax.stop_gradient(
         (stages.model.stored, stages.model.terminal, stages.policy)
     )
+    assert policy is not None
 
     def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         t, (for_action, for_state) = now

@@ -29,12 +29,14 @@ def transpose(linear: Callable[[Array], Array], like: Array) -> Callable[[Array]
 def partial_jvp(function: Callable[[Any], Any], tree: Any, tangents: Any) -> Any:
     """`jax.jvp` along the tangents that aren't zero: one in R must not cost a pass over P."""
     leaves, structure = jax.tree.flatten(tree)
-    directions = structure.flatten_up_to(tangents)
+    directions = jax.tree.leaves(tangents)
     moving = [i for i, tangent in enumerate(directions) if not isinstance(tangent, SymbolicZero)]
 
     def of_moving(*values: Array) -> Any:
         changed = dict(zip(moving, values, strict=True))
-        return function(structure.unflatten([changed.get(i, x) for i, x in enumerate(leaves)]))
+        return function(
+            jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(leaves)])
+        )
 
     return jax.jvp(of_moving, [leaves[i] for i in moving], [directions[i] for i in moving])
 

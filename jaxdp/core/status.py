@@ -50,7 +50,7 @@ class Status(enum.IntEnum):
     )
     TRACED_GAMMA_ONE = (
         7,
-        "gamma is traced and equals 1 in this precision; for total reward give the model terminal=, "
+        "gamma is traced and is 1 in this precision; for total reward give the model terminal=, "
         "or keep gamma a Python number (close over it, or use static_argnums); for a gamma just "
         "below 1 keep it a Python number or use float64",
     )

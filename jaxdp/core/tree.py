@@ -6,7 +6,7 @@ from typing import Any, Self, dataclass_transform
 import jax
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Mark a field as structure, not data: a new value means a new compilation."""
     return dataclasses.field(default=default, metadata={"static": True})
 

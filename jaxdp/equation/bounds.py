@@ -84,6 +84,6 @@ def advantages(problem: Problem, w: Array, gain: Array) -> tuple[Array, Array]:
         roundoffs += problem.reward_error
     size = abs(w + problem.level(gain))[:, None] + swing
     error = in_units(roundoffs) + discount.error * size
-    allowed = -jnp.inf != R
+    allowed = R != -jnp.inf
     advantage = R - gain - drain + discount.gamma * rise
     return jnp.where(allowed, advantage, R), jnp.where(allowed, error, 0)

@@ -32,7 +32,7 @@ def diagnose(problem: Problem, point: Point, needed: Array) -> Array:
         return status_if(problem.is_total & (loop & pays), Status.UNBOUNDED)
 
     def any_action_leaks(outside: Array) -> Array:
-        return (may_enter(problem.P, outside, R.dtype) & (-jnp.inf != R)).any(1)
+        return (may_enter(problem.P, outside, R.dtype) & (R != -jnp.inf)).any(1)
 
     middle = point.low / 2 + point.high / 2
     rich = closed_part(policy_leaks, point.residual > middle + point.noise, needed)

@@ -43,7 +43,7 @@ def absorbing(P: Transitions, R: Array) -> Array:
     """The states where every action stays and pays nothing."""
     states = jnp.arange(len(R), dtype=jnp.int32)
     (moves,) = P.fold(lambda here, there: [abs(there - here)], states, "max")
-    return ((-jnp.inf == R) | ((R == 0) & (moves == 0))).all(1)
+    return ((R == -jnp.inf) | ((R == 0) & (moves == 0))).all(1)
 
 
 def survey(problem: Problem, needed: Array) -> Layout:
@@ -55,7 +55,7 @@ def survey(problem: Problem, needed: Array) -> Layout:
         if problem.temperature is not None:  # any other loop earns entropy
             free &= absorbing(P, R)[:, None]
         free, component = end_components(P, free, R.dtype)
-        safe, way_out, risky = surely_reach(P, (-jnp.inf != R) & needed, free.any(1), R.dtype)
+        safe, way_out, risky = surely_reach(P, (R != -jnp.inf) & needed, free.any(1), R.dtype)
         return Layout(free, component, ~safe, risky, way_out)
 
     states, no_pair = jnp.arange(len(R), dtype=jnp.int32), jnp.zeros(R.shape, bool)
@@ -103,6 +103,6 @@ def steered(problem: Problem, layout: Layout, decision: Decision) -> Array:
     R = problem.R
     leaves = (decision.source == jnp.arange(len(R))) & ~decision.stops
     _, inner = approach(problem.P, layout.free & ~decision.stops[:, None], leaves, R.dtype)
-    idle = jnp.argmax(jnp.where(layout.doomed[:, None], -jnp.inf != R, layout.free), axis=1)
+    idle = jnp.argmax(jnp.where(layout.doomed[:, None], R != -jnp.inf, layout.free), axis=1)
     actions = jnp.where(leaves, as_actions(decision.policy), inner)
     return jnp.where(decision.stops, idle.astype(jnp.int32), actions)

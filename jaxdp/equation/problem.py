@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.arrays import extremes, lookup, scrambled, stored
-from jaxdp.core.control import when
+from jaxdp.core.control import select, when
 from jaxdp.core.rounding import in_units
 from jaxdp.core.tree import Tree, static
 from jaxdp.equation.choice import as_actions, break_ties, choice_error, choose, weigh
@@ -68,7 +68,7 @@ class Problem(Tree):
     temperature: Array | None = None
     reward_error: Array | None = None
     ending: Ending | None = None
-    is_average: bool = static(False)
+    is_average: bool = static(default=False)
 
     @property
     def is_total(self) -> Array | bool:
@@ -98,7 +98,7 @@ class Problem(Tree):
         reward = weigh(self.R, policy, temperature)[:, None]
         error = None
         if policy.ndim == 2:  # the mean of the rewards may be far smaller than they are
-            sizes = jnp.where(-jnp.inf == self.R, 0, jnp.abs(self.R))
+            sizes = jnp.where(self.R == -jnp.inf, 0, jnp.abs(self.R))
             error = (policy.shape[1] / 2 + 3) * weigh(sizes, policy, temperature)[:, None]
         chain = Followed(self.P, policy)
         return self.replace(P=chain, R=reward, temperature=None, reward_error=error)
@@ -138,6 +138,7 @@ class Point(Tree):
         """The same guess, with another decision."""
         value = weigh(self.q(problem), decision.policy, problem.temperature)
         if problem.ending is not None and decision.source is not None:
+            assert decision.stops is not None
             value = jnp.where(decision.stops, problem.ending.stop, lookup(value, decision.source))
         return self.replace(decision=decision, residual=value - self.w)
 
@@ -147,16 +148,15 @@ class Point(Tree):
         if problem.temperature is not None:
             policy = choose(q, problem.temperature)[1]
             return self.following(problem, self.decision.replace(policy=policy))
-        actions = break_ties(q, self.top_value - slack, current and as_actions(current.policy))
+        actions = break_ties(
+            q, self.top_value - slack, None if current is None else as_actions(current.policy)
+        )
         decision = self.decision.replace(policy=actions)
         if current is not None and current.source is not None:
             # Near-ties between exits must not close a loop, so these too stay as they are.
             old = self.following(problem, current.replace(policy=actions))
             keep = old.residual >= self.following(problem, decision).residual - slack
-            decision = decision.replace(
-                source=jnp.where(keep, current.source, decision.source),
-                stops=jnp.where(keep, current.stops, decision.stops),
-            )
+            decision = select(keep, old.decision, decision)
         return self.following(problem, decision)
 
 

@@ -39,7 +39,7 @@ def reward_checks(R: Array, terminal: Array | None) -> list[Check]:
         ),
         Check(
             Status.NO_ACTION,
-            live & (-jnp.inf == R).all(1),
+            live & jnp.isneginf(R).all(1),
             lambda s: f"state {s} has no allowed action; allow one, or declare it with terminal=",
         ),
     ]
@@ -51,7 +51,7 @@ def model_checks(
     """The rules for a model, given `P.audit()`. Forbidden and terminal rows are exempt."""
     row_total, negative, stray = audit
     S = len(R)
-    used = (-jnp.inf != R) & _live(R, terminal)[:, None]
+    used = (R != -jnp.inf) & _live(R, terminal)[:, None]
 
     def entry(s: int, a: int, is_wrong: Any) -> tuple[int, float]:
         successors, p = map(np.asarray, P.row(jnp.int32(s), jnp.int32(a)))
@@ -80,7 +80,8 @@ def model_checks(
         remedy = "normalise the row; an episode ends in a state that is declared with terminal="
         if row_total[s, a] == 0:
             remedy = "if the action is not allowed there, say so with mask= or a reward of -inf"
-        return f"state {s}, action {a}: the probabilities sum to {row_total[s, a]:.7g}, not 1; {remedy}"
+        found = f"the probabilities sum to {row_total[s, a]:.7g}, not 1"
+        return f"state {s}, action {a}: {found}; {remedy}"
 
     return [
         *reward_checks(R, terminal),
@@ -139,10 +140,10 @@ def policy_checks(policy: Array, R: Array, terminal: Array | None) -> list[Check
                 live & off_one(total, A),
                 lambda s: (
                     f"the policy's probabilities in state {s} sum to {total[s]:.7g}, not 1; "
-                    "normalise them, or declare the state with terminal= if the episode is over there"
+                    "normalise them, or if the episode is over there, declare it with terminal="
                 ),
             ),
-            (live[:, None] & (policy > 0) & (-jnp.inf == R), forbidden),  # type: ignore[list-item]
+            (live[:, None] & (policy > 0) & (R == -jnp.inf), forbidden),  # type: ignore[list-item]
         ]
     return [Check(Status.BAD_POLICY, *rule) for rule in rules]
 

@@ -24,8 +24,8 @@ class Computed(Transitions):
     actions: Array | None
     outcomes: Callable[..., tuple[Array, Array]] = static()
     shape: tuple[int, int, int] = static()
-    parameter_rank: int = static(0)
-    sharding: Any = static(None)
+    parameter_rank: int = static(default=0)
+    sharding: Any = static(default=None)
 
     @property
     def width(self) -> int:

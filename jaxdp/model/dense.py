@@ -76,7 +76,7 @@ class Matrix(Transitions):
     """
 
     P: Array
-    mixing_error: float = static(0.0)
+    mixing_error: float = static(default=0.0)
 
     @property
     def width(self) -> int:

@@ -1,5 +1,6 @@
 """The MDP that users build."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -99,7 +100,7 @@ class MDP(Tree):
     @property
     def mask(self) -> Array:
         """Which actions are allowed, `[S, A]`."""
-        return -jnp.inf != self.R
+        return ~jnp.isneginf(self.R)
 
     def replace(self, **changes: Any) -> "MDP":
         """A new model, with some of the constructor's arguments changed."""
@@ -115,7 +116,7 @@ class MDP(Tree):
             return self.replace(P=scipy.sparse.csr_array(np.asarray(P.P).reshape(-1, P.width)))
         shape = self.num_states, self.num_actions, P.width
         refuse_oversize("a sparse P", shape, self.R.dtype.itemsize + 4, max_bytes)
-        return self.replace(P=Sparse(*jax.jit(lambda P: over_pairs(P.row, shape))(P)))
+        return self.replace(P=Sparse(*_tabulated(P, shape, dense=False)))
 
     def to_dense(self, max_bytes: int = MAX_BYTES) -> "MDP":
         """The same model with its transitions as the array `P[s, a, s']`."""
@@ -123,13 +124,7 @@ class MDP(Tree):
             return self
         shape = self.num_states, self.num_actions, self.num_states
         refuse_oversize("a dense P", shape, self.R.dtype.itemsize, max_bytes)
-
-        def dense_row(P: Transitions, state: Array, action: Array) -> Array:
-            successors, p = P.row(state, action)
-            return jnp.zeros(self.num_states, p.dtype).at[successors].add(p, mode="drop")
-
-        tabulate = jax.jit(lambda P: over_pairs(lambda s, a: dense_row(P, s, a), shape))
-        return self.replace(P=tabulate(self.model().stored))
+        return self.replace(P=_tabulated(self.model().stored, shape, dense=True))
 
     def __repr__(self) -> str:
         if getattr(self.R, "ndim", 0) < 2:  # JAX also fills pytrees with placeholders
@@ -157,9 +152,9 @@ def stack(mdps: Sequence[MDP]) -> MDP:
     for i, layout in enumerate(layouts):
         if layout != layouts[0]:
             raise ValueError(
-                f"model {i} is {mdps[i]!r} with arrays {layout[1]}, but model 0 is {mdps[0]!r} with "
-                f"{layouts[0][1]}; give them one kind and shape, padding with forbidden actions, "
-                "terminal states and successors of probability 0"
+                f"model {i} is {mdps[i]!r} with arrays {layout[1]}, but model 0 is {mdps[0]!r} "
+                f"with {layouts[0][1]}; give them one kind and shape, padding with forbidden "
+                "actions, terminal states and successors of probability 0"
             )
     # On the host: XLA takes minutes to compile a concatenation of thousands of arrays.
     join = (lambda xs: jnp.asarray(np.stack(xs))) if is_concrete(mdps) else jnp.stack
@@ -174,9 +169,18 @@ def refuse_oversize(
     if size > limit:
         amount = f"{size / 1e12:,.1f} TB" if size >= 1e12 else f"{size / 1e9:,.3g} GB"
         raise ValueError(
-            f"{what}, of shape {shape}, would take {amount}, over the limit of {limit / 1e9:,.3g} GB; "
-            "every solver takes sparse, exogenous and function models as they are"
+            f"{what}, of shape {shape}, would take {amount}, over the limit of "
+            f"{limit / 1e9:,.3g} GB; solvers take sparse, exogenous and function models as they are"
         )
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dense"))
+def _tabulated(P: Transitions, shape: tuple[int, int, int], dense: bool) -> Any:
+    def dense_row(state: Array, action: Array) -> Array:
+        successors, p = P.row(state, action)
+        return jnp.zeros(shape[0], p.dtype).at[successors].add(p, mode="drop")
+
+    return over_pairs(dense_row if dense else P.row, shape)
 
 
 def as_transitions(P: Any, name: str) -> Transitions:

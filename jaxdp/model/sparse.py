@@ -32,7 +32,7 @@ class Spill(Tree):
 
 
 class Sparse(Transitions):
-    """In place of P: action a in state s leads to `successors[s, a, k]` with `probabilities[s, a, k]`.
+    """In place of P: (s, a) leads to `successors[s, a, k]` with `probabilities[s, a, k]`.
 
     Pad short rows with probability 0. Repeated successors add up.
     """

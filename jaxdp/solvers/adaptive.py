@@ -37,7 +37,7 @@ class Memory(NamedTuple):
 class Adaptive(Method):
     """v <- v + x, where (I - gamma P_pi) x is about T v - v"""
 
-    always_direct: bool = static(False)
+    always_direct: bool = static(default=False)
     overshoot: ClassVar[float] = 1 / 16
     is_textbook: ClassVar[bool] = False
 
@@ -65,7 +65,9 @@ class Adaptive(Method):
         policy = None if memory.policy is None else point.decision.policy
         change = (met / memory.met) ** 2
         if policy is not None:
-            change = jnp.minimum(change, CHANGE * (policy != memory.policy).mean(dtype=met.dtype))
+            change = jnp.minimum(
+                change, CHANGE * jnp.mean(policy != memory.policy, dtype=met.dtype)
+            )
         forcing = 0 if linear else jnp.where(first, FORCING, jnp.minimum(change, FORCING))
         target = jnp.maximum(forcing * met, enough / 2)
 

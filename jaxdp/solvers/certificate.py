@@ -99,7 +99,7 @@ class _Round(NamedTuple):
 
 
 def sharpen(problem: Problem, answer: Answer, limits: Limits) -> Answer:
-    """Solve for the error of an answer until its bound is within the tolerance, or stops falling."""
+    """Solve for the error of an answer until its bound is within tolerance, or stops falling."""
 
     def going(state: _Round) -> Array:
         return is_rough(state.answer, limits) & state.hopeful & (state.number < ROUNDS)
@@ -121,7 +121,7 @@ def sharpen(problem: Problem, answer: Answer, limits: Limits) -> Answer:
         first = _Round(answer, jnp.int32(0), jnp.full_like(answer.bound, THINNING), jnp.bool_(True))
         return repeat(going, improve, first).answer
 
-    # Without the branch, XLA would hoist work out of the loop and do it even when it isn't entered.
+    # Without the branch, XLA would hoist work out of the loop, and do it even when not entered.
     return when(is_rough(answer, limits), rounds, answer)
 
 

@@ -100,7 +100,7 @@ _implicit.defjvp(_rule, symbolic_zeros=True)
 
 
 def _add(values: Values, change: Values) -> Values:
-    return Values(*(a + b for a, b in zip(values[:3], change[:3], strict=True)), values.q)
+    return jax.tree.map(jnp.add, values, change)._replace(q=values.q)
 
 
 def solve_linear(apply: Callable[[Array], Array], system: System, b: Array, ok: Array) -> Array:

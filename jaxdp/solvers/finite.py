@@ -84,7 +84,7 @@ class Induction(Tree):
     rules_out: bool = static()
     first_only: bool = static()
     keep_q: bool = static()
-    differentiated: bool = static(False)
+    differentiated: bool = static(default=False)
 
     def checks(self) -> list[Check]:
         """The rules for what isn't in the stages."""

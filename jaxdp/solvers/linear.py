@@ -22,7 +22,7 @@ from jaxdp.solvers.direct import direct_cost, solve_directly
 from jaxdp.solvers.iterative import BLOCK, bicgstab, sweeps
 from jaxdp.solvers.system import System
 
-FEW_STATES = 24, 64  # up to here a direct solve is always the cheapest: on a CPU, on a GPU
+FEW_STATES = 12, 64  # up to here a direct solve is always the cheapest: on a CPU, on a GPU
 SLOW = 0.6  # sweeps are slow when a block of them leaves more than this of the residual
 KRYLOV_BUDGET = 32  # with fewer products to spend, BiCGSTAB is not worth starting
 MOST_BUDGET = 1 << 16

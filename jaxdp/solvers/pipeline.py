@@ -39,9 +39,9 @@ class Request(Tree):
     max_iterations: Any
     watch: Any
     strict: Any
-    trace: int = static(0)
-    progress: bool = static(False)
-    average: bool = static(False)
+    trace: int = static(default=0)
+    progress: bool = static(default=False)
+    average: bool = static(default=False)
 
     @property
     def may_be_total(self) -> bool:

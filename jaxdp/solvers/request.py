@@ -61,7 +61,7 @@ class Scalars(Tree):
     delta: Any
     was_rounded: Any
     temperature: Any
-    is_one: bool = static(False)
+    is_one: bool = static(default=False)
 
     @classmethod
     def of(cls, gamma: Any, temperature: Any) -> "Scalars":

@@ -27,8 +27,8 @@ class Limits(Tree):
     tol: Array
     max_iterations: Array
     watch: Array
-    trace: int = static(0)
-    progress: bool = static(False)
+    trace: int = static(default=0)
+    progress: bool = static(default=False)
 
     def tolerance(self, size: Array) -> Array:
         """The bound to reach, for an answer of this size."""

@@ -36,8 +36,8 @@ class System(Tree):
     gamma: Array
     pull: Array
     anchor: Array | None = None
-    is_average: bool = static(False)
-    transposed: bool = static(False)
+    is_average: bool = static(default=False)
+    transposed: bool = static(default=False)
 
     @classmethod
     def of(cls, problem: Problem, decision: Decision, damping: Array | float = 0.0) -> "System":

@@ -29,7 +29,7 @@ from jaxdp.solvers.system import System
 class ValueIteration(Method):
     """v <- T v"""
 
-    in_place: bool = static(False)
+    in_place: bool = static(default=False)
     only_sweeps: ClassVar[bool] = True
 
     def step(self, problem: Problem, point: Point, memory: Any, enough: Array) -> Any:
@@ -42,7 +42,7 @@ class TruncatedPolicyIteration(Method):
     """v <- R_pi + gamma P_pi v, `sweeps` times"""
 
     sweeps: Array
-    in_place: bool = static(False)
+    in_place: bool = static(default=False)
     only_sweeps: ClassVar[bool] = True
     ties: ClassVar = "first"
 
