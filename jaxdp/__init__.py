@@ -1,8 +1,9 @@
 """Exact dynamic programming for finite MDPs on JAX."""
 
 from jaxdp import plot, problems
+from jaxdp.analysis.occupancy import occupancy
 from jaxdp.analysis.simulation import Trajectory, simulate
-from jaxdp.analysis.visits import occupancy, stationary
+from jaxdp.analysis.stationary import stationary
 from jaxdp.core.status import ConvergenceError, Status
 from jaxdp.devices import split_batch, split_states
 from jaxdp.io.arrays import from_arrays

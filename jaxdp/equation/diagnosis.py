@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.arrays import lookup
+from jaxdp.core.arrays import extremes, lookup
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Status, status_if
 from jaxdp.equation.choice import weigh
@@ -11,7 +11,7 @@ from jaxdp.equation.graph import closed_part, may_enter
 from jaxdp.equation.problem import Point, Problem
 
 
-def diagnose(problem: Problem, point: Point, needed: Array) -> Array:
+def diagnose(problem: Problem, point: Point, needed: Array, patience: Array) -> Array:
     """UNBOUNDED, GAIN_VARIES, or 0. A closed set's gain is a mean of its residuals."""
     R, decision = problem.R, point.decision
     policy = decision.policy
@@ -28,13 +28,19 @@ def diagnose(problem: Problem, point: Point, needed: Array) -> Array:
     if problem.ending is not None:
         stops = problem.ending.stop > -jnp.inf if decision.stops is None else decision.stops
         pays = acting(weigh(R, policy, problem.temperature)) > 0
-        loop = closed_part(policy_leaks, needed & ~stops & (point.residual >= -point.noise), pays)
+        loop = closed_part(
+            policy_leaks, needed & ~stops & (point.residual >= -point.noise), pays, patience
+        )
         return status_if(problem.is_total & (loop & pays), Status.UNBOUNDED)
 
     def any_action_leaks(outside: Array) -> Array:
         return (may_enter(problem.P, outside, R.dtype) & (R != -jnp.inf)).any(1)
 
-    middle = point.low / 2 + point.high / 2
-    rich = closed_part(policy_leaks, point.residual > middle + point.noise, needed)
-    poor = closed_part(any_action_leaks, point.residual < middle - point.noise, needed & rich.any())
+    # Every gain lies within the residuals, and within the rewards.
+    least, most = extremes(weigh(R, policy, problem.temperature) - point.gain)
+    middle = jnp.maximum(point.low, least) / 2 + jnp.minimum(point.high, most) / 2
+    rich = closed_part(policy_leaks, point.residual > middle + point.noise, needed, patience)
+    poor = closed_part(
+        any_action_leaks, point.residual < middle - point.noise, needed & rich.any(), patience
+    )
     return status_if(needed & rich.any() & poor.any(), Status.GAIN_VARIES)

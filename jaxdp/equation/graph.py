@@ -16,18 +16,22 @@ def may_enter(P: Transitions, states: Array, dtype: Any) -> Array:
     return P.expect(states.astype(dtype)) > 0
 
 
-def closed_part(leaks: Callable[[Array], Array], states: Array, wanted: Array) -> Array:
+def closed_part(
+    leaks: Callable[[Array], Array], states: Array, wanted: Array, patience: Array | None = None
+) -> Array:
     """The largest part of `states` that can't be left, or a part with no `wanted` state.
 
-    `leaks(outside)` says which states can move to one that is outside.
+    `leaks(outside)` says which states can move to one that is outside. After `patience` passes
+    the search gives up, and finds nothing.
     """
 
-    def prune(inside: Array) -> tuple[Array, Array]:
-        kept = inside & ~leaks(~inside)
+    def prune(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
+        inside, passes = state
+        kept = inside & ~leaks(~inside) & (patience is None or passes < patience)
         changed, hopeful = any_of(kept != inside, kept & wanted)
-        return kept, changed & hopeful
+        return (kept, passes + 1), changed & hopeful
 
-    return until_stable(prune, states, (states & wanted).any())
+    return until_stable(prune, (states, jnp.int32(0)), (states & wanted).any())[0]
 
 
 def approach(P: Transitions, usable: Array, targets: Array, dtype: Any) -> tuple[Array, Array]:

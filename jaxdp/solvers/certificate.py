@@ -101,6 +101,8 @@ class _Round(NamedTuple):
 def sharpen(problem: Problem, answer: Answer, limits: Limits) -> Answer:
     """Solve for the error of an answer until its bound is within tolerance, or stops falling."""
 
+    may_pay = problem.ending is None or problem.ending.cost <= 0
+
     def going(state: _Round) -> Array:
         return is_rough(state.answer, limits) & state.hopeful & (state.number < ROUNDS)
 
@@ -108,7 +110,7 @@ def sharpen(problem: Problem, answer: Answer, limits: Limits) -> Answer:
         old, first = state.answer, state.number == 0
         new = _enclosed(problem, old, limits, state.thinness, first)
         # A margin that is too wide makes a cheap loop pay, so only the last failure is believed.
-        failed = (state.number == ROUNDS - 1) & jnp.isinf(old.bound)
+        failed = (state.number == ROUNDS - 1) & jnp.isinf(old.bound) & may_pay
         better = (new.status == 0) & ((new.bound < old.bound) | jnp.isinf(old.bound))
         answer = select(better, new, old._replace(status=jnp.where(failed, new.status, 0)))
         too_wide = (new.status != 0) | (jnp.isfinite(new.bound) & ~first)

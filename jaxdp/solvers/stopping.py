@@ -91,7 +91,7 @@ def judge(
         else:
             due = (idle >= 2) & _is_power_of_two(idle)
         due = (due | (stalled & (idle > 0))) & ~watched & ~arrived & (problem.discount.delta == 0)
-        hopeless = when(due, lambda _: diagnose(problem, point, due), hopeless)
+        hopeless = when(due, lambda _: diagnose(problem, point, due, 256 + 8 * count), hopeless)
 
     status = first_failure(
         before.status,

@@ -1,0 +1,93 @@
+"""How often a policy visits each state and action."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdp.analysis.walk import Walk, recurrent_classes, reported, state_visits
+from jaxdp.core.control import varying
+from jaxdp.core.status import Status, first_failure, raise_for, status_if
+from jaxdp.equation.choice import as_probs
+from jaxdp.equation.ending import absorbing
+from jaxdp.equation.graph import reachable
+from jaxdp.model.checks import as_start
+from jaxdp.model.folds import normalised
+from jaxdp.model.mdp import MDP
+from jaxdp.solvers.request import Scalars, count, given
+from jaxdp.solvers.stages import Stages
+
+
+def occupancy(
+    mdp: MDP,
+    policy: ArrayLike,
+    gamma: ArrayLike,
+    start: ArrayLike,
+    *,
+    normalize: bool = False,
+    horizon: int | None = None,
+    per_step: bool = False,
+    transitions: Any = None,
+) -> Array:
+    """The expected discounted visits `[S, A]` from `start`, a state or a distribution.
+
+    Nothing counts once the episode has ended, so `(occupancy * R).sum()` is the start value.
+
+    Args:
+        normalize: Scale the visits to sum to 1.
+        horizon: Count only this many steps. The policy may then have a leading axis of time.
+        per_step: With a horizon, return each step's visits, `[T, S, A]`.
+        transitions: With a horizon, in place of the model's P, with a leading axis of time.
+    """
+    if horizon is None and (per_step or transitions is not None):
+        raise ValueError("per_step and transitions need a horizon")
+    horizon = None if horizon is None else count(horizon, "horizon", 0)
+    stages = Stages.of(mdp, horizon, given(policy), None, transitions)
+    walk = Walk(stages, Scalars.of(gamma, None), as_start(start, mdp.num_states))
+    visits, status = _occupancy(walk, bool(normalize), bool(per_step))
+    raise_for(status, walk, lambda: stages.checks() + walk.checks())
+    return visits
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _occupancy(walk: Walk, normalize: bool, per_step: bool) -> tuple[Array, Array]:
+    model, status = walk.stages.model, walk.status()
+    if walk.stages.horizon is not None:
+        visits = _finite_visits(walk, per_step)
+    else:
+        chain, probs = walk.chain()
+        undiscounted, stops = chain.discount.delta == 0, model.terminal
+        if walk.scalars.may_be_one(model):
+            fixed = lax.stop_gradient(chain)
+            stops, _ = recurrent_classes(fixed, undiscounted)
+            endless = stops & ~absorbing(*lax.stop_gradient((model.P, model.R)))
+            everywhere = jnp.ones(chain.R.shape, bool)
+            seen = reachable(fixed.P, everywhere, walk.law() > 0, endless, probs.dtype)
+            status = first_failure(status, status_if(seen & endless, Status.UNBOUNDED))
+            stops |= False if model.terminal is None else model.terminal
+        else:
+            status = first_failure(status, status_if(undiscounted, Status.TRACED_GAMMA_ONE))
+        visits = state_visits(chain, walk.law(), stops, status == 0)[:, None] * probs
+    if normalize:
+        total = visits.sum()
+        visits /= jnp.where(total > 0, total, 1)
+    return reported(visits, status)
+
+
+def _finite_visits(walk: Walk, per_step: bool) -> Array:
+    stages = walk.stages
+
+    def step(state: tuple[Array, Array], t: Array) -> tuple[tuple[Array, Array], Array | None]:
+        model, policy = stages.at(t)
+        assert policy is not None
+        problem = walk.scalars.problem(model)
+        flow = model.ended(state[0])[:, None] * normalised(as_probs(policy, problem.R))
+        following = problem.discount.gamma * problem.P.push(flow)
+        return (following, state[1] + flow), flow if per_step else None
+
+    start = varying((walk.law(), jnp.zeros_like(stages.model.rewards)), walk)
+    (_, total), flows = lax.scan(jax.checkpoint(step), start, jnp.arange(stages.steps))
+    return total if flows is None else flows
