@@ -75,7 +75,8 @@ SAVED = {
 def test_files_as_spreadsheets_save_them(name, tmp_path):
     path = tmp_path / "machine.csv"
     path.write_bytes(SAVED[name].encode())
-    assert_is_machine(jaxdp.read_csv(path))
+    for source in path, io.BytesIO(SAVED[name].encode()), io.StringIO(SAVED[name]):
+        assert_is_machine(jaxdp.read_csv(source))
 
 
 @pytest.mark.parametrize(
@@ -86,6 +87,8 @@ def test_files_as_spreadsheets_save_them(name, tmp_path):
         (MACHINE.replace("reward", "cost"), "no column for the reward .*'cost'.*negate costs"),
         (each_line(lambda line: line + ",prob"), r"\['probability', 'prob'\] could each be"),
         ("Title\n\n" + MACHINE.replace("600", "#DIV/0!"), "row 6: 'reward' is '#DIV/0!'"),
+        (HEADER + "a,x,a,1,TRUE", "row 2: 'reward' is 'TRUE'; it must be a plain number"),
+        (HEADER + "a,x,a,true,0\n\n", "row 2: 'probability' is 'true'"),
         (MACHINE.replace("600", ""), "row 4: 'reward' is empty"),
         (MACHINE.replace("600", "inf"), "row 4: 'reward' is inf; rewards must be finite"),
         (MACHINE.replace("600", "-1e60"), "row 4: .* finite in this precision"),
@@ -131,8 +134,10 @@ def test_quoted_decimal_commas():
 def test_other_encodings(tmp_path, encoding, row):
     path = tmp_path / "machine.csv"
     path.write_text(MACHINE, encoding)
-    with pytest.raises(ValueError, match=f"row {row} is not utf-8 text.*encoding="):
-        jaxdp.read_csv(path)
+    for source in path, io.BytesIO(path.read_bytes()):
+        with pytest.raises(ValueError, match=f"row {row} is not utf-8 text.*encoding="):
+            jaxdp.read_csv(source)
+    assert_is_machine(jaxdp.read_csv(io.BytesIO(path.read_bytes()), encoding=encoding))
     assert_is_machine(jaxdp.read_csv(str(path), encoding=encoding))
 
 
@@ -155,6 +160,8 @@ def test_frames_mappings_and_named_columns():
     ("written", "labels"),
     [
         (["3", "1", "2"], [3, 1, 2]),
+        (["0", "-1", "1"], [0, -1, 1]),
+        (["0", "3", "1"], [0, 3, 1]),
         (["0", "1000000000000", "-7"], [0, 10**12, -7]),
         (["9007199254740993", "9007199254740992", "1"], [2**53 + 1, 2**53, 1]),
         (["2.0", "1.0", "10.0"], [2, 1, 10]),
@@ -185,6 +192,25 @@ def test_text_far_below_numbers_is_kept(late):
     written = [*map(str, range(9000)), late]
     mdp = read(HEADER + "".join(f"{s},0,{s},1,0\n" for s in written))
     assert jaxdp.labels(mdp).states.tolist() == written
+
+
+def test_a_file_that_pandas_reads_in_pieces(tmp_path):
+    S, path = 300_000, tmp_path / "ring.csv"
+    rows = "".join(f"{s},0,{(s + 1) % S},1,{s % 7}.5\n" for s in range(S))
+    ring = ('"A\nring"\n' + HEADER + rows).encode()
+    path.write_bytes(ring)
+    mdp = jaxdp.read_csv(path)
+    assert_array_equal(mdp.R[:, 0], np.arange(S) % 7 + 0.5)
+    assert_array_equal(mdp.P.successors.ravel(), (np.arange(S) + 1) % S)
+    for last, message in [
+        (b"0,1,0,1,TRUE", ": 'reward' is 'TRUE'"),
+        (b"0,1,007,1,0", ": 'next_state' is '007'; that state has no rows"),
+        (b"0,1,0,1,0,x", ": 'the cell after the last column' is 'x'"),
+        (b"0,\xe9,0,1,0", " is not utf-8 text"),
+    ]:
+        path.write_bytes((HEADER + rows).encode() + last)
+        with pytest.raises(ValueError, match=f"row {S + 2}{message}"):
+            jaxdp.read_csv(path)
 
 
 def test_labels_of_any_kind():

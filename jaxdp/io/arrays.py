@@ -46,7 +46,8 @@ def from_arrays(P: Any, R: Any, layout: str, **options: Any) -> MDP:
         if per_transition:
             listed = _outcomes(R, order).matrix()[outcomes.pairs, outcomes.successors]
             R = outcomes.expected(listed)
-            R[outcomes.total() == 0] = 0  # an empty row is a fault, as it is in a dense P
+            # An empty row is a fault, as it is in a dense P.
+            R.flat[np.bincount(outcomes.pairs, minlength=R.size) == 0] = 0
         return MDP(outcomes.transitions(), R, **options)
     if isinstance(R, list):
         R = np.stack([block.toarray() for block in R])

@@ -108,12 +108,14 @@ def is_whole(numbers: Any) -> bool:
     return bool((np.trunc(numbers) == numbers).all() and (abs(numbers) < 2**53).all())
 
 
-def as_codes(*columns: Any, parse: bool) -> tuple[np.ndarray, Any]:
-    """Number the labels that these columns share: a row of codes for each, and the labels.
+def as_codes(*columns: Any, parse: bool) -> tuple[list[np.ndarray], Any]:
+    """Number the labels that these columns share: the codes of each column, and the labels.
 
     Numbers are sorted; other labels keep the order in which they first appear. With `parse`, text
     becomes numbers if every label reads back as it was written, which 007 and 1.10 don't.
     """
+    if all(column.dtype == np.int64 for column in columns) and (run := _consecutive(columns)):
+        return run
     pd = require("pandas")
     cells = pd.concat(columns, ignore_index=True)
     if cells.dtype == float and is_whole(cells):
@@ -128,7 +130,27 @@ def as_codes(*columns: Any, parse: bool) -> tuple[np.ndarray, Any]:
         refuse(column, own < 0, "every row needs a label there")
     if not is_number:
         _warn_of_twins(found, codes, columns)
-    return codes, found
+    return list(codes), found
+
+
+def _consecutive(columns: Sequence[Any]) -> tuple[list[np.ndarray], Any] | None:
+    """Integers with no gaps, the usual labels of a large table, are their own codes."""
+    cells = [column.to_numpy() for column in columns]
+    low, high = min(int(x.min()) for x in cells), max(int(x.max()) for x in cells)
+    if high - low >= sum(map(len, cells)):
+        return None
+    codes = [x - low if low else x for x in cells]
+    if unlisted(high - low + 1, *codes).any():
+        return None
+    return codes, require("pandas").Index(low + np.arange(high - low + 1))
+
+
+def unlisted(size: int, *codes: np.ndarray) -> np.ndarray:
+    """Which of the numbers below `size` are not among these codes."""
+    flags = np.ones(size, bool)
+    for listed in codes:
+        flags[listed] = False
+    return flags
 
 
 def tidy(label: Any) -> Any:

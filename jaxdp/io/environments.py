@@ -28,11 +28,9 @@ def from_gymnasium(env: Any) -> MDP:
             "Taxi; describe other environments with jaxdp.from_function"
         )
     end = len(table)
-    states, actions, p, successors, rewards, ended = map(np.array, zip(*_rows(table), strict=True))
+    states, actions, p, successors, rewards = map(np.array, zip(*_rows(table), strict=True))
     A = actions.max() + 1
-    outcomes = Outcomes(
-        (end + 1, A), states * A + actions, np.where(ended, end, successors), p.astype(float)
-    )
+    outcomes = Outcomes((end + 1, A), states * A + actions, successors, p.astype(float))
     R = outcomes.expected(_wrapped(env, rewards))
     start = getattr(inner, "initial_state_distrib", getattr(inner, "isd", None))
     return MDP(
@@ -43,10 +41,11 @@ def from_gymnasium(env: Any) -> MDP:
     )
 
 
-def _rows(table: Any) -> Iterable[tuple[int, int, float, int, float, bool]]:
+def _rows(table: Any) -> Iterable[tuple[int, int, float, int, float]]:
     S = len(table)
     for state, actions in _items(table):
         for action, outcomes in _items(actions):
+            is_pair = _is_below(state, S) and _is_below(action, np.inf)
             for outcome in outcomes:
                 if len(outcome) != 4 or outcome[0] < 0:
                     raise ValueError(
@@ -54,15 +53,16 @@ def _rows(table: Any) -> Iterable[tuple[int, int, float, int, float, bool]]:
                         "not (probability, next state, reward, terminated)"
                     )
                 p, successor, reward, ended = outcome
-                successor = 0 if ended else successor
-                numbers = state, successor, action
-                whole = all(isinstance(x, int | np.integer) and x >= 0 for x in numbers)
-                if not whole or max(state, successor) >= S:
+                if not (is_pair and (ended or _is_below(successor, S))):
                     raise ValueError(
                         f"P[{state!r}][{action!r}] lists {outcome}, but states must be numbered 0 "
                         f"to {S - 1}, and actions from 0; for other labels use jaxdp.from_table"
                     )
-                yield int(state), int(action), p, int(successor), reward, ended
+                yield int(state), int(action), p, S if ended else int(successor), reward
+
+
+def _is_below(number: Any, limit: float) -> bool:
+    return isinstance(number, (int, np.integer)) and bool(0 <= number < limit)
 
 
 def _items(table: Any) -> Iterable[tuple[Any, Any]]:

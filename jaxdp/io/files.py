@@ -1,10 +1,12 @@
 """CSV files, as programs and spreadsheets save them."""
 
+import contextlib
 import csv
 import io
 import itertools
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,11 +20,11 @@ from jaxdp.model.mdp import MDP
 SEPARATORS = ",;\t|"
 FIRST_ROWS = 100  # the header stands among these, and as many after it show what the columns hold
 NUMBERS = "probability", "reward"
-BLOCK = 1 << 16  # bytes that are scanned at once, in cache
+BLOCK = 1 << 20  # bytes that are scanned at once, in cache
 
 
 def read_csv(
-    path: str | os.PathLike[str] | IO[str],
+    path: str | os.PathLike[str] | IO[str] | IO[bytes],
     *,
     terminal: Any = (),
     decimal: str | None = None,
@@ -34,43 +36,57 @@ def read_csv(
     The header shows the separator, and rows above it are skipped. Errors count rows as a
     spreadsheet does. `decimal` is needed only where the numbers leave the mark in doubt.
     """
-    data = _text(path, encoding).encode()
-    row, separator, header = _header(data, headers)
-    places = locate(header, headers)
+    # pandas reads a large file on several threads, but only if it is given the file's name.
+    if encoding == "utf-8" and isinstance(path, str | os.PathLike) and os.path.isfile(path):
+        with contextlib.suppress(UnicodeDecodeError):  # _as_utf8 finds the row
+            return _read(Path(path).absolute(), terminal, decimal, headers)
+    return _read(_as_utf8(path, encoding), terminal, decimal, headers)
 
-    def read(rows: int | None = None, floats: tuple[str, ...] = ()) -> dict[str, Any]:
-        types = dict.fromkeys(range(len(header) + 1), "object")
-        types |= {places[role]: "float64" for role in floats}
-        frame = _parse(data, row, separator, types, decimal if floats else None, rows)
+
+def _read(source: Path | bytes, terminal: Any, decimal: str | None, named: dict[str, Any]) -> MDP:
+    row, separator, header = _header(source, named)
+    places = locate(header, named)
+
+    def read(rows: int | None = None, numeric: Collection[str] = ()) -> dict[str, Any]:
+        text = [i for role, i in places.items() if role not in numeric]
+        frame = _parse(source, row, separator, len(header), text, decimal or ".", rows)
         return {role: frame[i].rename(header[i]) for role, i in places.items()}
 
     first = read(FIRST_ROWS)
     decimal = decimal or ("." if separator == "," else _decimal_mark(first, read))
-    whole = _whole_labels(first, data, separator)
-    try:
-        columns = read(floats=(*NUMBERS, *whole))
-    except ValueError:  # pandas doesn't say which cell is no number; read as text, it is found
-        columns = None
-    if columns is None or not all(is_whole(columns[role].dropna()) for role in whole):
+    whole = _whole_labels(first, source, separator)
+    columns = read(numeric=(*NUMBERS, *whole))
+    if not all(_is_faithful(columns[role], role in whole) for role in (*NUMBERS, *whole)):
         columns = read()
     return from_columns(columns, terminal, decimal)
 
 
-def _text(source: Any, encoding: str) -> str:
+def _is_faithful(column: Any, is_label: bool) -> bool:
+    """Whether pandas found numbers and lost nothing, as it would with TRUE, or a label 1.10."""
+    kind = column.dtype.kind
+    return kind == "i" or (kind == "f" and (not is_label or is_whole(column.dropna())))
+
+
+def _as_utf8(source: Any, encoding: str) -> bytes:
     try:
-        text = source.read() if hasattr(source, "read") else Path(source).read_text(encoding)
+        data = source.read() if hasattr(source, "read") else Path(source).read_bytes()
+        return (data if isinstance(data, str) else data.decode(encoding)).encode()
     except UnicodeDecodeError as error:
         row = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"row {row} is not {encoding} text; save the file as CSV UTF-8, "
             "or pass its encoding, such as encoding='cp1252' or 'utf-16'"
         ) from error
-    return text.removeprefix("\N{BYTE ORDER MARK}")
 
 
-def _header(data: bytes, named: dict[str, Any]) -> tuple[int, str, list[str]]:
+def _open(source: Path | bytes) -> IO[bytes]:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+
+
+def _header(source: Path | bytes, named: dict[str, Any]) -> tuple[int, str, list[str]]:
     """The number, the separator and the cells of the row that looks most like the header."""
-    lines = [line.decode() for line in itertools.islice(io.BytesIO(data), FIRST_ROWS)]
+    with io.TextIOWrapper(_open(source), "utf-8-sig") as file:
+        lines = list(itertools.islice(file, FIRST_ROWS))
     candidates = [
         (row, separator, [cell.strip() for cell in cells])
         for separator in SEPARATORS
@@ -93,23 +109,32 @@ def _header(data: bytes, named: dict[str, Any]) -> tuple[int, str, list[str]]:
 
 
 def _parse(
-    data: bytes, row: int, separator: str, types: dict[int, str], decimal: Any, rows: int | None
+    source: Path | bytes,
+    row: int,
+    separator: str,
+    width: int,
+    text: list[int],
+    decimal: str,
+    rows: int | None,
 ) -> Any:
     """The rows below the header, under their numbers. The last column is to catch stray cells."""
-    frame = require("pandas").read_csv(
-        io.BytesIO(data),
-        sep=separator,
-        decimal=decimal or ".",
-        skiprows=row,
-        nrows=rows,
-        names=list(types),
-        dtype=types,
-        index_col=False,
-        skipinitialspace=True,
-        skip_blank_lines=False,
-        keep_default_na=False,
-        na_values=[""],
-    )
+    pd = require("pandas")
+    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        frame = pd.read_csv(
+            source if isinstance(source, Path) else io.BytesIO(source),
+            compression=None,
+            sep=separator,
+            decimal=decimal,
+            skiprows=row,
+            nrows=rows,
+            names=range(width + 1),
+            dtype=dict.fromkeys(text, object) or None,
+            index_col=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            keep_default_na=False,
+            na_values=[""],
+        )
     frame.index += row + 1
     stray = frame.iloc[:, -1].rename("the cell after the last column")
     refuse(stray, stray.notna(), f"put quotes around a cell that holds {separator!r}")
@@ -130,7 +155,7 @@ def _decimal_mark(first: dict[str, Any], read: Callable[[], dict[str, Any]]) -> 
     return "."
 
 
-def _whole_labels(first: dict[str, Any], data: bytes, separator: str) -> list[str]:
+def _whole_labels(first: dict[str, Any], source: Path | bytes, separator: str) -> list[str]:
     """The labels that are likely to lose nothing if read as numbers, which is much faster."""
     whole = [
         role
@@ -138,14 +163,18 @@ def _whole_labels(first: dict[str, Any], data: bytes, separator: str) -> list[st
         if all(r in first and first[r].dropna().str.fullmatch(r"\d+(\.0)?").all() for r in roles)
         for role in roles
     ]
-    return [] if whole and _has_leading_zeros(data, separator) else whole
+    return [] if whole and _has_leading_zeros(source, separator) else whole
 
 
-def _has_leading_zeros(data: bytes, separator: str) -> bool:
+def _has_leading_zeros(source: Path | bytes, separator: str) -> bool:
     """Whether any cell starts as 007 does. A regular expression takes as long as the parsing."""
-    for start in range(0, len(data), BLOCK):
-        chars = np.frombuffer(data[start : start + BLOCK + 2], np.uint8)
-        opens = (chars == ord(separator)) | (chars <= ord('"'))  # or a line end, space or quote
-        if (opens[:-2] & (chars[1:-1] == ord("0")) & (chars[2:] - ord("0") < 10)).any():
-            return True
+    with _open(source) as file:
+        while block := file.read(BLOCK):
+            chars = np.frombuffer(b"".join([b"\n", block, file.readline()]), np.uint8)
+            found = chars[:-2] <= ord('"')  # a line end, space or quote
+            found |= chars[:-2] == ord(separator)
+            found &= chars[1:-1] == ord("0")
+            found &= chars[2:] - ord("0") < 10
+            if found.any():
+                return True
     return False

@@ -1,6 +1,8 @@
 """Models given as a list of outcomes, from which every sparse importer builds its arrays."""
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
+from functools import cached_property
 
 import jax
 import numpy as np
@@ -9,7 +11,8 @@ import scipy.sparse
 from jaxdp.model.sparse import Sparse
 
 
-class Outcomes(NamedTuple):
+@dataclass
+class Outcomes:
     """Pair `pairs[i]` leads to `successors[i]` with `probabilities[i]`. Repeats add up.
 
     Pairs are flat indices into `shape`, which is (S, A), or (B, S, A) for a batch.
@@ -20,23 +23,30 @@ class Outcomes(NamedTuple):
     successors: np.ndarray
     probabilities: np.ndarray
 
-    def total(self, values: np.ndarray | None = None) -> np.ndarray:
-        """The sum of `values` over each pair's outcomes; by default, their number."""
-        return np.bincount(self.pairs, values, np.prod(self.shape)).reshape(self.shape)
+    @cached_property
+    def sums(self) -> np.ndarray:
+        """The total probability of each pair."""
+        return self._total(self.probabilities)
+
+    def _total(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self.pairs, values, math.prod(self.shape)).reshape(self.shape)
 
     def expected(self, rewards: np.ndarray) -> np.ndarray:
         """R[s, a] from a reward for each outcome; -inf for a pair that has none."""
-        p = self.probabilities
-        weight = self.total(p)
-        with np.errstate(invalid="ignore"):  # bad probabilities are for the model to report
-            mean = self.total(p * np.where(p > 0, rewards, 0)) / weight
-        possible = self.total(rewards != -np.inf) > 0
-        return np.where(possible, np.where((weight > 0) & (weight < np.inf), mean, 0), -np.inf)
+        R = np.full(self.shape, -np.inf)
+        R.ravel()[self.pairs[rewards != -np.inf]] = 0  # bad probabilities are the model's to report
+        terms = np.where(self.probabilities > 0, rewards, 0.0)
+        with np.errstate(invalid="ignore"):
+            terms *= self.probabilities
+        usable = (self.sums > 0) & (self.sums < np.inf)
+        return np.divide(self._total(terms), self.sums, out=R, where=usable)
 
     def matrix(self) -> scipy.sparse.csr_array:
         """The probabilities, with a row for each pair."""
-        size = np.prod(self.shape), self.shape[-2]
-        return scipy.sparse.csr_array((self.probabilities, (self.pairs, self.successors)), size)
+        size = math.prod(self.shape), self.shape[-2]
+        index = scipy.sparse.get_index_dtype(maxval=size[0])
+        places = [x.astype(index, copy=False) for x in (self.pairs, self.successors)]
+        return scipy.sparse.csr_array((self.probabilities, places), size)
 
     def transitions(self) -> Sparse:
         """The probabilities, in place of P."""

@@ -70,12 +70,12 @@ def _numbers(values: ArrayLike, name: str, limit: int, rule: str) -> np.ndarray:
         i = stray.argmax()
         hint = "; if they are numbered from 1, subtract 1" if values[i] == limit else ""
         raise ValueError(f"{name}[{i}] is {values[i]}, which is out of range; {rule}{hint}")
-    return values.astype(np.int64)
+    return values.astype(np.int64, copy=False)
 
 
 def _refuse_repeats(pairs: np.ndarray, A: int) -> None:
-    counts = np.bincount(pairs)
-    if counts[pair := counts.argmax()] > 1:
+    ordered = np.sort(pairs)
+    for pair in ordered[1:][ordered[1:] == ordered[:-1]][:1]:
         first, second = np.flatnonzero(pairs == pair)[:2]
         raise ValueError(
             f"the pair (state {pair // A}, action {pair % A}) is repeated, at positions {first} "

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.core.optional import require
-from jaxdp.io.columns import as_codes, as_flags, as_numbers, item, locate, refuse, tidy
+from jaxdp.io.columns import as_codes, as_flags, as_numbers, item, locate, refuse, tidy, unlisted
 from jaxdp.io.labels import Labels, labelled
 from jaxdp.io.outcomes import Outcomes
 from jaxdp.model.checks import SUM_TOLERANCE
@@ -38,25 +38,26 @@ def from_columns(columns: dict[str, Any], terminal: Any, decimal: str | None = N
     columns, parse = _without_blank_rows(columns), decimal is not None
     (here, there), states = as_codes(columns["state"], columns["next_state"], parse=parse)
     (action,), actions = as_codes(columns["action"], parse=parse)
-    member, batch = np.zeros(1, int), None
+    batch = None
     if "batch" in columns:
         (member,), batch = as_codes(columns["batch"], parse=parse)
     p, rewards = (as_numbers(columns[role], decimal or ".") for role in ("probability", "reward"))
     refuse(columns["probability"], (p < 0) | (p > 1 + SUM_TOLERANCE), "it must be from 0 to 1")
+    largest = jnp.finfo(jnp.result_type(float)).max
     refuse(
         columns["reward"],
-        (abs(rewards) > jnp.finfo(jnp.result_type(float)).max) & (rewards != -np.inf),
+        (rewards > largest) | ((rewards < -largest) & (rewards != -np.inf)),
         "rewards must be finite in this precision, or -inf to forbid the action",
     )
 
     final = _terminal_flags(terminal, states, here)
     if "terminated" in columns:  # as in Gymnasium: these rows lead to one more state
         ended = as_flags(columns["terminated"])
-        final |= _unlisted(len(states), np.append(here, there[~ended]))
+        final |= unlisted(len(states), here, there[~ended])
         there, final = np.where(ended, len(states), there), np.append(final, True)
     refuse(
         columns["next_state"],
-        (_unlisted(len(final), here) & ~final)[there],
+        (unlisted(len(final), here) & ~final)[there],
         lambda i: (
             "that state has no rows of its own; correct it, or if the episode ends there, pass "
             f"terminal=[{item(states, there[i])!r}], or terminal=True for all such states"
@@ -65,8 +66,9 @@ def from_columns(columns: dict[str, Any], terminal: Any, decimal: str | None = N
 
     slot, choices = _slots(here, action, len(final), len(actions))
     labels = Labels(states, actions, choices[: len(states)], batch)
-    shape = choices.shape if batch is None else (len(batch), *choices.shape)
-    pairs = (member * len(final) + here) * shape[-1] + slot
+    shape, pairs = choices.shape, here * choices.shape[1] + slot
+    if batch is not None:
+        shape, pairs = (len(batch), *shape), member * choices.size + pairs
     outcomes = Outcomes(shape, pairs, there, p)
     R = outcomes.expected(rewards)
     _refuse_incomplete(outcomes, R, final, labels, columns["state"].index)
@@ -83,14 +85,9 @@ def _without_blank_rows(columns: dict[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def _unlisted(S: int, codes: np.ndarray) -> np.ndarray:
-    """Which states are not among `codes`."""
-    return np.bincount(codes, minlength=S) == 0
-
-
 def _terminal_flags(terminal: Any, states: Any, here: np.ndarray) -> np.ndarray:
     if isinstance(terminal, bool) or terminal is None:
-        return _unlisted(len(states), here) & bool(terminal)
+        return unlisted(len(states), here) & bool(terminal)
     is_one = np.isscalar(terminal) or (isinstance(terminal, tuple) and terminal in states)
     flags = np.zeros(len(states), bool)
     for label in map(tidy, [terminal] if is_one else terminal):
@@ -125,7 +122,7 @@ def _refuse_incomplete(
         member = [f"model {item(labels.batch, i)!r}, " for i in place[:-1]]
         return f"{''.join(member)}state {item(labels.states, place[-1])!r}"
 
-    allowed, totals = ~np.isneginf(R), outcomes.total(outcomes.probabilities)
+    allowed, totals = ~np.isneginf(R), outcomes.sums
     for place in np.argwhere(~allowed.any(-1) & ~final)[:1]:
         raise ValueError(
             f"{name(*place)} has no allowed action; give it rows, or declare it with terminal="

@@ -151,28 +151,31 @@ class Sparse(Transitions):
 def _padded(rows: scipy.sparse.csr_array, S: int, A: int) -> Sparse:
     """Pad the rows to the width that costs least, and spill what is longer."""
     lengths = np.diff(rows.indptr)
-    widths = np.unique(np.maximum(lengths, 1))
-    counts = np.bincount(lengths)[widths] if lengths.any() else np.ones(1)
-    longer = counts[::-1].cumsum()[::-1] - counts
-    beyond = (counts * widths)[::-1].cumsum()[::-1] - counts * widths - longer * widths
-    K = int(widths[np.argmin(S * A * widths + SPILL_COST * (beyond + longer * SPILL_WIDTH))])
+    longer = S * A - np.bincount(lengths, minlength=2).cumsum()  # than each width
+    spilled = longer[::-1].cumsum()[::-1] + longer * SPILL_WIDTH
+    K = 1 + int((S * A * np.arange(len(longer)) + SPILL_COST * spilled)[1:].argmin())
 
-    def block(starts: Any, ends: Any, width: int) -> tuple[Any, Any]:
-        used = np.arange(width) < (ends - starts)[:, None]
-        entries = (starts[:, None] + np.arange(width, dtype=starts.dtype))[used]
-        successors = np.zeros(used.shape, rows.indices.dtype)
-        probabilities = np.zeros(used.shape, rows.dtype)
-        successors[used], probabilities[used] = rows.indices[entries], rows.data[entries]
-        return successors, probabilities
+    def block(entries: Any, sizes: Any, width: int) -> list[np.ndarray]:
+        """The successors and probabilities of these entries, `sizes[i]` of them in row i."""
+        columns = rows.indices[entries], rows.data[entries]
+        if len(columns[0]) == len(sizes) * width:
+            return [x.reshape(-1, width).copy() for x in columns]
+        starts = np.append(0, sizes.cumsum())
+        places = np.arange(starts[-1]) - starts[:-1].repeat(sizes)
+        shape = len(sizes), width
+        return [scipy.sparse.csr_array((x, places, starts), shape).toarray() for x in columns]
 
+    kept: Any = slice(rows.nnz)
     spill = None
-    pieces = -(-np.maximum(lengths - K, 0) // SPILL_WIDTH)
-    if pieces.any():
+    if longer[K]:
+        kept = np.arange(rows.nnz) < (rows.indptr[:-1] + np.int64(K)).repeat(lengths)
+        pieces = -(-np.maximum(lengths - K, 0) // SPILL_WIDTH)
         pair = np.repeat(np.arange(S * A), pieces)
-        place = np.arange(len(pair)) - (pieces.cumsum() - pieces)[pair]
-        starts = rows.indptr[pair] + K + SPILL_WIDTH * place
-        successors, probabilities = block(starts, rows.indptr[pair + 1], SPILL_WIDTH)
+        done = K + SPILL_WIDTH * (np.arange(len(pair)) - (pieces.cumsum() - pieces)[pair])
+        sizes = np.minimum(lengths[pair] - done, SPILL_WIDTH)
+        successors, probabilities = block(np.flatnonzero(~kept), sizes, SPILL_WIDTH)
         indices = (as_indices(x, "successors") for x in (pair // A, pair % A, successors))
         spill = Spill(*indices, as_floats(probabilities, "probabilities"), int(pieces.max()))
-    successors, probabilities = block(rows.indptr[:-1], rows.indptr[1:], K)
+        kept, lengths = np.flatnonzero(kept), np.minimum(lengths, K)
+    successors, probabilities = block(kept, lengths, K)
     return Sparse(successors.reshape(S, A, K), probabilities.reshape(S, A, K), spill)
