@@ -13,3 +13,10 @@ def precision(request):
 def float64():
     with jax.enable_x64(True):
         yield
+
+
+def pytest_configure(config):
+    """Compiling is most of the suite's time, so workers and later runs share what is compiled."""
+    if jax.config.jax_compilation_cache_dir is None and hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -69,7 +69,7 @@ def _stationary(walk: Walk) -> tuple[Array, Array]:
 
 
 def _by_elimination(P: Array, law: Array, anchor: Array, anchors: Array) -> Array:
-    """Grassmann, Taksar and Heyman's method: it never subtracts, so rare moves keep their digits."""
+    """Grassmann, Taksar and Heyman's method never subtracts, so rare moves keep their digits."""
     states = jnp.arange(len(P))
 
     def bypass(k: Array, rows: Array) -> Array:

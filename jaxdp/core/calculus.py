@@ -49,12 +49,16 @@ def nan_derivatives(values: Any, ok: Array) -> Any:
 
 @nan_derivatives.defjvp
 def _nan_derivatives_jvp(primals: Any, tangents: Any) -> Any:
-    def spoil(_: Any, t: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.where(primals[1] | (x == 0).all(), x, jnp.nan), t)
+    values, ok = primals
 
-    return nan_derivatives(*primals), lax.custom_linear_solve(
-        lambda t: t, tangents[0], spoil, spoil
-    )
+    def spoil(tangent: Array) -> Array:
+        def solve(_: Any, x: Array) -> Array:
+            return jnp.where(ok | (x == 0).all(), x, jnp.nan)
+
+        # A linear solve is the one way to give JAX such a map together with its transpose.
+        return lax.custom_linear_solve(lambda x: x, tangent, solve, solve)
+
+    return nan_derivatives(values, ok), jax.tree.map(spoil, tangents[0])
 
 
 def spoiled(tree: Any, ok: Array) -> Any:

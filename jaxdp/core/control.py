@@ -4,6 +4,7 @@ A vmapped `cond` runs both branches. Here the predicate is first reduced over th
 that no member needs is skipped, and members that don't need it keep their state.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -35,7 +36,8 @@ def varying(state: State, like: Any) -> State:
 
     `shard_map` demands this of a loop's start, and `vmap` then traces the loop only once.
     """
-    flag = jnp.stack([leaf.ravel()[0] == 0 for leaf in jax.tree.leaves(like) if leaf.size]).any()
+    firsts = [leaf.ravel()[0] == 0 for leaf in jax.tree.leaves(like) if leaf.size]
+    flag = functools.reduce(jnp.logical_or, firsts, jnp.bool_(False))
     return jax.tree.map(lambda x: jnp.where(flag, x, x), state)
 
 

@@ -71,7 +71,7 @@ def first_answer(problem: Problem, method: Method, run: Run, policy0: Array | No
     )
 
 
-def verdict(problem: Problem, answer: Answer, limits: Limits, v0: Array | None) -> Array:
+def verdict(problem: Problem, answer: Answer, limits: Limits) -> Array:
     """The final status, once nothing more can be done."""
     # An answer may be 0, so it can't be the only measure of size.
     rewards = abs(problem.R) + (0 if problem.reward_error is None else problem.reward_error)
@@ -80,8 +80,6 @@ def verdict(problem: Problem, answer: Answer, limits: Limits, v0: Array | None) 
         LENIENCY * answer.size, jnp.where(earned < jnp.inf, earned, 0).mean() / LENIENCY
     )
     size = jnp.maximum(size, choice_error(problem.R.shape[1], problem.temperature) / 100)
-    if v0 is not None:
-        size = jnp.maximum(size, roundoff(v0.dtype) * magnitude(v0))
     missed = ~(answer.bound <= limits.tolerance(size))
     return first_failure(answer.status, status_if(missed, Status.PRECISION))
 
@@ -133,7 +131,8 @@ def _enclosed(
     """The answer midway between an upper and a lower solution for the error."""
     w, ending, dtype, u = old.w, problem.ending, old.w.dtype, roundoff(old.w.dtype)
     advantage, error = advantages(problem, w, old.gain)
-    goal = jnp.clip(limits.tolerance(old.size), u * old.size, default_tolerance(dtype) * old.size)
+    size = jnp.maximum(old.size, limits.least_size)
+    goal = jnp.clip(limits.tolerance(size), u * size, default_tolerance(dtype) * size)
     margin = jnp.maximum(goal * thinness, 4 * problem.noise(goal, goal))
     margin = jnp.where(problem.is_total, margin, 0)
     tol = jnp.where(problem.is_total, margin * GUESSED_HORIZON, goal / jnp.where(first, 3, 16))

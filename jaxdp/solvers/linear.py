@@ -73,7 +73,10 @@ def approximate(
         result = _iterate(system, b, target, Effort(jnp.int32(cost), effort.means))
         return when(result.left > target, directly, result)
 
-    iterate = in_chunks(_iterate_if_needed, 4 * S * (system.chain.is_dense * S + 24))
+    iterate = in_chunks(
+        _iterate_if_needed if system.chain.is_dense else _iterate,
+        4 * S * (system.chain.is_dense * S + 24),
+    )
     if cost is None:
         return iterate(system, b, target, effort)
     affordable = effort.budget >= cost
@@ -85,11 +88,13 @@ def approximate(
 
 @jax.jit
 def _iterate_if_needed(system: System, b: Array, target: Array, effort: Effort) -> Correction:
+    """Gathering a dense chain is costly enough to skip for a chunk of finished members."""
     nothing = Correction(jnp.zeros_like(b), jnp.zeros_like(target), effort.means)
     needed = (target < jnp.inf) & (effort.budget > 0)
     return when(needed, lambda _: _iterate(system, b, target, effort), nothing)
 
 
+@jax.jit
 def _iterate(system: System, b: Array, target: Array, effort: Effort) -> Correction:
     size = system.norm(b)
     size = jnp.where(size > 0, size, 1)

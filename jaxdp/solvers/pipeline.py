@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.arrays import magnitude
 from jaxdp.core.calculus import spoiled
+from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Check, Status, enforce, first_failure, status_if, status_of
 from jaxdp.core.tree import Tree, is_concrete, static
 from jaxdp.equation.choice import as_actions, logarithm, soften
@@ -112,11 +114,14 @@ def _solve(request: Request, thorough: bool) -> tuple[Solution, Array]:
     )
     cap = jnp.minimum(jnp.asarray(request.max_iterations, float), 2.0**30).astype(jnp.int32)
     watch = jnp.asarray(request.watch).astype(jnp.int32)
-    limits = Limits(jnp.asarray(request.tol, dtype), cap, watch, request.trace, request.progress)
+    limits = Limits(
+        jnp.asarray(request.tol, dtype), cap, watch, 0.0, request.trace, request.progress
+    )
     policy0 = None if request.policy0 is None else effective(request.policy0, model)
     v0 = request.v0
     if v0 is not None:
         v0 = model.ended(jnp.where(v0 == -jnp.inf, 0, v0)).astype(dtype)
+        limits = limits.replace(least_size=roundoff(dtype) ** 2 * magnitude(v0))
 
     strict = jnp.asarray(request.strict) != 0
     task = Task(

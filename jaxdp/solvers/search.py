@@ -120,7 +120,7 @@ def _found(
     trace: Trace | None,
     layout: Layout | None = None,
 ) -> Found:
-    status, decision, w = verdict(problem, answer, task.limits, task.v0), answer.decision, answer.w
+    status, decision, w = verdict(problem, answer, task.limits), answer.decision, answer.w
     ok = status == 0
     has_iterate = (status <= Status.GAIN_VARIES) & (status != Status.OVERFLOW)
     bounded = has_iterate & (status != Status.UNBOUNDED)

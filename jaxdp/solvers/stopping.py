@@ -22,16 +22,20 @@ class Limits(Tree):
     Attributes:
         tol: The bound to reach; negative for the default.
         watch: Before this iteration only the iterate itself counts, not an estimate made from it.
+        least_size: An answer smaller than this counts as this large. From a warm start, values
+            that should be 0 only ever get nearer to it.
     """
 
     tol: Array
     max_iterations: Array
     watch: Array
+    least_size: Array | float = 0.0
     trace: int = static(default=0)
     progress: bool = static(default=False)
 
     def tolerance(self, size: Array) -> Array:
         """The bound to reach, for an answer of this size."""
+        size = jnp.maximum(size, self.least_size)
         return jnp.where(self.tol < 0, default_tolerance(size.dtype) * size, self.tol)
 
     def aim(self, size: Array, method: Method) -> Array:
