@@ -36,7 +36,7 @@ def varying(state: State, like: Any) -> State:
 
     `shard_map` demands this of a loop's start, and `vmap` then traces the loop only once.
     """
-    firsts = [leaf.ravel()[0] == 0 for leaf in jax.tree.leaves(like) if leaf.size]
+    firsts = [jnp.ravel(leaf)[0] == 0 for leaf in jax.tree.leaves(like) if jnp.size(leaf)]
     flag = functools.reduce(jnp.logical_or, firsts, jnp.bool_(False))
     return jax.tree.map(lambda x: jnp.where(flag, x, x), state)
 

@@ -175,9 +175,7 @@ def _padded(rows: scipy.sparse.csr_array, S: int, A: int) -> Sparse:
         sizes = np.minimum(lengths[pair] - done, SPILL_WIDTH)
         successors, probabilities = block(np.flatnonzero(~kept), sizes, SPILL_WIDTH)
         s, a, onward = (as_indices(x, "successors") for x in (pair // A, pair % A, successors))
-        spill = Spill(
-            s, a, successors, as_floats(probabilities, "probabilities"), int(pieces.max())
-        )
+        spill = Spill(s, a, onward, as_floats(probabilities, "probabilities"), int(pieces.max()))
         kept, lengths = np.flatnonzero(kept), np.minimum(lengths, K)
     successors, probabilities = block(kept, lengths, K)
     return Sparse(successors.reshape(S, A, K), probabilities.reshape(S, A, K), spill)

@@ -115,7 +115,12 @@ def _solve(request: Request, thorough: bool) -> tuple[Solution, Array]:
     cap = jnp.minimum(jnp.asarray(request.max_iterations, float), 2.0**30).astype(jnp.int32)
     watch = jnp.asarray(request.watch).astype(jnp.int32)
     limits = Limits(
-        jnp.asarray(request.tol, dtype), cap, watch, 0.0, request.trace, request.progress
+        jnp.asarray(request.tol, dtype),
+        cap,
+        watch,
+        jnp.zeros((), dtype),
+        request.trace,
+        request.progress,
     )
     policy0 = None if request.policy0 is None else effective(request.policy0, model)
     v0 = request.v0
