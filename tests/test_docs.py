@@ -19,6 +19,8 @@ def test_page(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / target).exists(), target
+    if "import gymnasium" in text:
+        pytest.importorskip("gymnasium")
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     variables, was_x64 = {}, jax.config.jax_enable_x64

@@ -17,13 +17,13 @@ State = TypeVar("State")
 
 @jax.custom_batching.custom_vmap
 def batch_max(value: Array) -> Array:
-    """The greatest value among the members of all enclosing `vmap`s."""
+    """The greatest of a value that isn't negative, among the members of all enclosing `vmap`s."""
     return value
 
 
 @batch_max.def_vmap
 def _batch_max_rule(size: int, batched: list[bool], value: Array) -> tuple[Array, bool]:
-    return batch_max(value.max(0) if batched[0] else value), False
+    return batch_max(value.max(0, initial=0) if batched[0] else value), False
 
 
 def select(which: Array, a: State, b: State) -> State:
