@@ -6,7 +6,7 @@ from jax import Array, lax
 from jaxdp.core.arrays import lookup, stored
 from jaxdp.core.batching import in_chunks
 from jaxdp.core.calculus import transpose
-from jaxdp.core.control import varying
+from jaxdp.core.control import varying, when
 from jaxdp.core.kernel import is_tiny
 from jaxdp.core.rounding import roundoff
 from jaxdp.solvers.system import System
@@ -25,13 +25,17 @@ def direct_cost(system: System) -> int | None:
     return 96 + S * S // (16 * chain.width) if S <= MOST_STATES else None
 
 
-def solve_directly(system: System, b: Array) -> Array:
-    """The solution, to rounding. Not finite if the system is singular."""
+def solve_directly(system: System, b: Array, needed: Array) -> Array:
+    """The solution, to rounding, if it is `needed`. Not finite if the system is singular."""
     if not system.chain.is_dense and (following := system.chain.sole_successor()) is not None:
         return _doubling(system, following, b)
     if is_tiny(len(b)):
         return _factorising(system, b)
-    return in_chunks(_factorising, 3 * len(b) ** 2 * b.dtype.itemsize)(system, b)
+
+    def if_needed(system: System, b: Array, needed: Array) -> Array:
+        return when(needed, lambda b: _factorising(system, b), b)
+
+    return in_chunks(if_needed, 3 * len(b) ** 2 * b.dtype.itemsize)(system, b, needed)
 
 
 def _factorising(system: System, b: Array) -> Array:

@@ -59,19 +59,20 @@ def approximate(
     """Solve until the residual is within `target`, or the budget is spent."""
     S, cost = len(b), direct_cost(system)
 
-    def directly(old: Correction) -> Correction:
-        x = solve_directly(system, b)
+    def directly(needed: Array, old: Correction) -> Correction:
+        x = solve_directly(system, b, needed)
         solved = jnp.isfinite(x).all()
         means = jnp.where(solved, jnp.int32(Means.DIRECT), jnp.int32(Means.SWEEPS))
         return Correction(jnp.where(solved, x, old.x), jnp.where(solved, 0, old.left), means)
 
     if always_direct or FEW_STATES[jax.default_backend() != "cpu"] >= S:
         one_sweep = system.from_sweeps(system.to_sweeps(b))
-        return directly(Correction(one_sweep, system.norm(b), effort.means))
+        return directly(target < jnp.inf, Correction(one_sweep, system.norm(b), effort.means))
     if is_tiny(S):
         # Here a budget would save little. Sweeps go on if they are on course to be the cheaper.
         result = _iterate(system, b, target, Effort(jnp.int32(cost), effort.means))
-        return when(result.left > target, directly, result)
+        needed = result.left > target
+        return when(needed, functools.partial(directly, needed), result)
 
     iterate = in_chunks(
         _iterate_if_needed if system.chain.is_dense else _iterate,
@@ -83,7 +84,8 @@ def approximate(
     preferred = affordable & (effort.means == Means.DIRECT) & (target < jnp.inf)
     budget = jnp.where(preferred, 0, jnp.minimum(effort.budget, cost))
     result = iterate(system, b, target, Effort(budget, effort.means))
-    return when(preferred | (affordable & (result.left > target)), directly, result)
+    needed = preferred | (affordable & (result.left > target))
+    return when(needed, functools.partial(directly, needed), result)
 
 
 @jax.jit
