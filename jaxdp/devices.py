@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxdp.model.arguments import as_transitions
 from jaxdp.model.computed import Computed
 from jaxdp.model.dense import Dense
-from jaxdp.model.mdp import MDP, as_transitions
+from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.split import Split
 
@@ -78,7 +79,13 @@ def split_states(mdp: MDP, mesh: Mesh | None = None) -> MDP:
     else:
         P = jax.device_put(P.replace(sharding=split) if isinstance(P, Computed) else P, whole)
     terminal, start = jax.device_put((mdp.terminal, mdp.start), whole)
-    return MDP(Split(P, S, padding, split), table(mdp.R), terminal=terminal, start=start)
+    return MDP(
+        Split(P, S, padding, split),
+        table(mdp.R),
+        terminal=terminal,
+        start=start,
+        reward_error=table(mdp.reward_error),
+    )
 
 
 def _line(mesh: Mesh | None) -> Mesh:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxdp.analysis.walk import Walk, recurrent_classes, reported, state_visits
 from jaxdp.core.control import varying
+from jaxdp.core.inputs import count
 from jaxdp.core.status import Status, first_failure, raise_for, status_if
 from jaxdp.equation.choice import as_probs
 from jaxdp.equation.ending import absorbing
@@ -17,7 +18,7 @@ from jaxdp.equation.graph import reachable
 from jaxdp.model.checks import as_start
 from jaxdp.model.folds import normalised
 from jaxdp.model.mdp import MDP
-from jaxdp.solvers.request import Scalars, count, given
+from jaxdp.solvers.request import Scalars, given
 from jaxdp.solvers.stages import Stages
 
 

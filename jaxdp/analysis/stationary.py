@@ -53,15 +53,19 @@ def _stationary(walk: Walk) -> tuple[Array, Array]:
         arrivals = jnp.where(recurrent, law + chain.P.push(visits[:, None]), 0)
         mass = jnp.where(alone, mass * law.sum(), jax.ops.segment_sum(arrivals, anchor, S))
 
+    # With one class, flow that a change of P sends through transient states comes back to it.
+    held, home = recurrent | alone, jnp.where(alone, jnp.argmax(anchors).astype(jnp.int32), anchor)
+
     def balance(shares: Array) -> Array:
         """Each state's outflow less its inflow, with its class's total added at the anchor."""
-        inside = jnp.where(recurrent, shares, 0)
-        return shares - chain.P.push(inside[:, None]) + jax.ops.segment_sum(inside, anchor, S)
+        inside = jnp.where(held, shares, 0)
+        return shares - chain.P.push(inside[:, None]) + jax.ops.segment_sum(inside, home, S)
 
     system = System.of(fixed.replace(is_average=True), Decision(jnp.zeros(S, jnp.int32)))
-    scale = jnp.where(recurrent, system.scale, 1)
-    system = system.replace(moving=recurrent, scale=scale, anchor=anchor, transposed=True)
+    scale = jnp.where(held, system.scale, 1)
+    system = system.replace(moving=held, scale=scale, stops=~held, anchor=home, transposed=True)
     shares = solve_linear(balance, system, jnp.where(ok, mass, 0), ok)
+    shares = stand_in(jnp.where(recurrent, shares, 0), shares)
     if S <= FEW_STATES:
         matrix = fixed.P.compact().as_matrix(S, law.dtype)
         shares = stand_in(_by_elimination(matrix, lax.stop_gradient(law), anchor, anchors), shares)

@@ -1,1 +1,1 @@
-"""JAX plumbing that knows nothing of MDPs."""
+"""JAX plumbing, input conversion and status codes."""

@@ -1,5 +1,7 @@
 """Users' arrays, lists and numbers as JAX arrays."""
 
+import math
+import numbers
 from typing import Any
 
 import jax
@@ -8,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.tree import is_concrete
+
+MAX_BYTES = 16 << 30  # the largest table that is built on request
 
 
 def as_floats(values: Any, name: str) -> Array:
@@ -42,3 +46,34 @@ def as_indices(values: Any, name: str) -> Array:
     if not on_host and array.dtype.itemsize > 4:
         array = jnp.where((array < 0) | (array > limit), limit, array)
     return jnp.asarray(array, jnp.int32)
+
+
+def number(value: Any, name: str) -> Any:
+    """A Python float, or a traced scalar."""
+    if isinstance(value, float | int):
+        return float(value)
+    if np.shape(value) != () or isinstance(value, str | None):
+        raise ValueError(f"{name} must be one number, not {value!r}; for several, use jax.vmap")
+    return float(value) if is_concrete(value) else value
+
+
+def count(value: Any, name: str, least: int) -> int:
+    """A whole number that must be known now, because it sets a shape."""
+    if not is_concrete(value):
+        raise ValueError(f"{name} can't be traced; close over it, or mark it static in jax.jit")
+    if not isinstance(np.asarray(value)[()], numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    return int(value)
+
+
+def refuse_oversize(
+    what: str, shape: tuple[int, ...], itemsize: int, remedy: str, limit: int = MAX_BYTES
+) -> None:
+    """Refuse to build a table that won't fit."""
+    size = math.prod(shape) * itemsize
+    if size > limit:
+        amount = f"{size / 1e12:,.1f} TB" if size >= 1e12 else f"{size / 1e9:,.3g} GB"
+        raise ValueError(
+            f"{what}, of shape {shape}, would take {amount}, "
+            f"over the limit of {limit / 1e9:,.3g} GB; {remedy}"
+        )

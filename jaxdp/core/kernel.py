@@ -15,6 +15,15 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 TINY_STATES = 64
 LIBRARY_SIZE = 4096  # from this many elements, XLA hands a reduction to a library
+PLAIN = frozenset(
+    """
+    abs add add_any and argmax bitcast_convert_type broadcast_in_dim concatenate cond
+    convert_element_type custom_jvp_call custom_vmap_call div dynamic_slice eq exp gather ge gt
+    integer_pow iota is_finite jit le log lt max min mul ne neg not optimization_barrier or pad
+    platform_index pow reduce rem reshape scan select_n shift_right_arithmetic shift_right_logical
+    sign slice squeeze stack stop_gradient sub transpose unstack while xla_metadata_value xor
+    """.split()  # noqa: SIM905
+)
 
 
 def _has_one_cpu() -> bool:
@@ -65,5 +74,4 @@ def _is_plain(equation: Any) -> bool:
         return not batch and min(map(len, shapes)) == len(summed)  # a matrix times a vector
     if name.startswith("reduce") and len(equation.outvars) == 1:
         return math.prod(shapes[0]) < LIBRARY_SIZE
-    # Users' step functions, which may hold anything, are checkpointed.
-    return not name.startswith(("scatter", "sort", "remat", "checkpoint", "debug"))
+    return name in PLAIN

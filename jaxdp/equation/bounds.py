@@ -6,6 +6,7 @@ from jax import Array
 from jaxdp.core.control import select
 from jaxdp.core.rounding import in_units, roundoff
 from jaxdp.core.tree import Tree
+from jaxdp.equation.detail import is_swamped, own_extremes
 from jaxdp.equation.problem import Point, Problem
 
 GUESSED_HORIZON = 1000.0  # stands for the length of an episode until the certificate measures it
@@ -19,6 +20,7 @@ class Enclosure(Tree):
         guess: The bound, or where that is inf a guess at it, to know when to stop.
         spread: The residual that no choice of gain removes.
         size: The size of the answer.
+        detail: The spread as `jaxdp.equation.detail` counts it.
     """
 
     gain: Array
@@ -26,48 +28,51 @@ class Enclosure(Tree):
     guess: Array
     spread: Array
     size: Array
+    detail: Array
 
 
 def enclose(problem: Problem, point: Point) -> Enclosure:
     """The bound from a point's residuals."""
     if problem.is_average:
         return _average(point)
-    discounted = _discounted(problem, point)
+    low, high = (
+        (point.low, point.high) if problem.resolution is None else own_extremes(problem, point)
+    )
+    discounted = _discounted(problem, point, low, high)
     if problem.ending is None:
         return discounted
-    return select(jnp.asarray(problem.is_total), _total(problem.ending.cost, point), discounted)
+    total = _total(problem.ending.cost, point, jnp.maximum(-low, high))
+    return select(jnp.asarray(problem.is_total), total, discounted)
 
 
-def _midrange(point: Point) -> tuple[Array, Array]:
-    return point.gain + (point.low / 2 + point.high / 2), point.high / 2 - point.low / 2
-
-
-def _discounted(problem: Problem, point: Point) -> Enclosure:
+def _discounted(problem: Problem, point: Point, low: Array, high: Array) -> Enclosure:
     """MacQueen: v* - v lies between the least and the greatest residual, over 1 - gamma."""
-    gain, spread = _midrange(point)
+    swamped = is_swamped(problem, point)  # then the large states' noise must not shift the rest
+    shift = jnp.where(swamped, low / 2 + high / 2, point.low / 2 + point.high / 2)
+    gain, spread = point.gain + shift, jnp.maximum(point.high - shift, shift - point.low)
     level, discount = problem.level(gain), problem.discount
     size = jnp.maximum(jnp.abs(point.bottom + level), jnp.abs(point.top + level))
     per_step = spread + point.noise + discount.error * size
     margin = discount.delta - discount.error
     bound = jnp.where(margin > 0, per_step / margin, jnp.inf) + 2 * roundoff(size.dtype) * size
-    return Enclosure(gain, bound, bound, spread, size)
+    return Enclosure(gain, bound, bound, spread, size, high / 2 - low / 2)
 
 
 def _average(point: Point) -> Enclosure:
     """Odoni: the gain lies between the least and the greatest entry of Tw - w."""
-    gain, spread = _midrange(point)
+    gain, spread = point.gain + (point.low / 2 + point.high / 2), point.high / 2 - point.low / 2
     bound = spread + point.noise
-    return Enclosure(gain, bound, bound, spread, abs(gain))
+    return Enclosure(gain, bound, bound, spread, abs(gain), spread)
 
 
-def _total(cost: Array, point: Point) -> Enclosure:
+def _total(cost: Array, point: Point, detail: Array) -> Enclosure:
     """If every step costs c, an episode from a state worth v lasts at most |v| / c steps."""
     spread, size = jnp.maximum(-point.low, point.high), jnp.maximum(-point.bottom, point.top)
     per_step = spread + point.noise
     known = cost > 4 * per_step
     bound = jnp.where(known, per_step * (size / (cost - 2 * per_step) + 2), jnp.inf)
     guess = jnp.where(known, bound, per_step * GUESSED_HORIZON)
-    return Enclosure(point.gain, bound, guess, spread, size)
+    return Enclosure(point.gain, bound, guess, spread, size, detail)
 
 
 def advantages(problem: Problem, w: Array, gain: Array) -> tuple[Array, Array]:
@@ -79,7 +84,10 @@ def advantages(problem: Problem, w: Array, gain: Array) -> tuple[Array, Array]:
     R, discount = problem.R, problem.discount
     rise, swing = problem.P.fold(lambda here, there: [there - here, abs(there - here)], w, "mean")
     drain = (discount.delta * w)[:, None]
-    roundoffs = 3 * (abs(R) + abs(gain) + abs(drain)) + (problem.P.error + 4) * swing
+    roundoffs = (
+        3 * (jnp.minimum(abs(R), jnp.finfo(R.dtype).max / 8) + abs(gain) + abs(drain))
+        + (problem.P.error + 4) * swing
+    )
     if problem.reward_error is not None:
         roundoffs += problem.reward_error
     size = abs(w + problem.level(gain))[:, None] + swing

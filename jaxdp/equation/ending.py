@@ -13,7 +13,7 @@ from jaxdp.core.arrays import extremes
 from jaxdp.core.control import when
 from jaxdp.core.tree import Tree
 from jaxdp.equation.choice import as_actions, as_probs, choose
-from jaxdp.equation.graph import approach, end_components, surely_reach
+from jaxdp.equation.graph import approach, end_components, stays_put, surely_reach
 from jaxdp.equation.problem import Decision, Ending, Problem
 from jaxdp.model.transitions import Transitions
 
@@ -41,9 +41,7 @@ class Layout(Tree):
 
 def absorbing(P: Transitions, R: Array) -> Array:
     """The states where every action stays and pays nothing."""
-    states = jnp.arange(len(R), dtype=jnp.int32)
-    (moves,) = P.fold(lambda here, there: [abs(there - here)], states, "max")
-    return ((R == -jnp.inf) | ((R == 0) & (moves == 0))).all(1)
+    return (jnp.isneginf(R) | ((R == 0) & stays_put(P, len(R)))).all(1)
 
 
 def survey(problem: Problem, needed: Array) -> Layout:

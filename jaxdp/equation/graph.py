@@ -16,6 +16,12 @@ def may_enter(P: Transitions, states: Array, dtype: Any) -> Array:
     return P.expect(states.astype(dtype)) > 0
 
 
+def stays_put(P: Transitions, states: int) -> Array:
+    """Which pairs are certain to keep their state, however small a chance of leaving may be."""
+    numbers = jnp.arange(states, dtype=jnp.int32)
+    return P.fold(lambda here, there: [abs(there - here)], numbers, "max")[0] == 0
+
+
 def closed_part(
     leaks: Callable[[Array], Array], states: Array, wanted: Array, patience: Array | None = None
 ) -> Array:

@@ -60,6 +60,7 @@ class Problem(Tree):
 
     Attributes:
         reward_error: The error that R has beyond its own rounding, [S, A], in roundoffs.
+        resolution: See `jaxdp.equation.detail`.
     """
 
     P: Transitions
@@ -69,6 +70,7 @@ class Problem(Tree):
     reward_error: Array | None = None
     ending: Ending | None = None
     is_average: bool = static(default=False)
+    resolution: Array | None = None
 
     @property
     def is_total(self) -> Array | bool:
@@ -96,10 +98,11 @@ class Problem(Tree):
     def follow(self, policy: Array, temperature: Array | None) -> "Problem":
         """The equation of one policy, as a problem with one action and the same values."""
         reward = weigh(self.R, policy, temperature)[:, None]
-        error = None
+        error = None if self.reward_error is None else weigh(self.reward_error, policy)[:, None]
         if policy.ndim == 2:  # the mean of the rewards may be far smaller than they are
             sizes = jnp.where(self.R == -jnp.inf, 0, jnp.abs(self.R))
-            error = (policy.shape[1] / 2 + 3) * weigh(sizes, policy, temperature)[:, None]
+            mixing = (policy.shape[1] / 2 + 3) * weigh(sizes, policy, temperature)[:, None]
+            error = mixing if error is None else error + mixing
         chain = Followed(self.P, policy)
         return self.replace(P=chain, R=reward, temperature=None, reward_error=error)
 

@@ -7,9 +7,10 @@ import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike
 
+from jaxdp.core.inputs import MAX_BYTES
 from jaxdp.core.tree import is_concrete
 from jaxdp.io.outcomes import Outcomes
-from jaxdp.model.mdp import MAX_BYTES, MDP
+from jaxdp.model.mdp import MDP
 
 DENSE_SHARE = 0.25  # a dense matrix stays dense if it lists this share of all pairs
 

@@ -19,14 +19,23 @@ class Model(Tree):
     stored: Transitions
     rewards: Array
     terminal: Array | None
+    reward_error: Array | None
     status: Array
     has_nan: Array
 
     @classmethod
-    def audited(cls, P: Transitions, R: Array, terminal: Array | None) -> "Model":
+    def audited(
+        cls, P: Transitions, R: Array, terminal: Array | None, reward_error: Array | None
+    ) -> "Model":
         """Check the arrays; costs a pass over them."""
         row_total, *outcome = _audit(*lax.stop_gradient((P, R, terminal)))
-        return cls(P if row_total is None else P.with_totals(row_total), R, terminal, *outcome)
+        return cls(
+            P if row_total is None else P.with_totals(row_total),
+            R,
+            terminal,
+            reward_error,
+            *outcome,
+        )
 
     @property
     def P(self) -> Transitions:

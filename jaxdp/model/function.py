@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.core.arrays import sums
-from jaxdp.core.inputs import as_floats
+from jaxdp.core.inputs import as_floats, refuse_oversize
 from jaxdp.core.tree import Tree, static
+from jaxdp.model.arguments import mean_reward
 from jaxdp.model.computed import Computed, over_pairs
-from jaxdp.model.folds import normalised
-from jaxdp.model.mdp import MDP, refuse_oversize
+from jaxdp.model.mdp import MDP
 
 
 class Grid(Tree):
@@ -90,7 +89,9 @@ def from_function(
     state_grid, action_grid = _grid(states, "states"), _grid(actions, "actions")
     events = jnp.asarray(events)
     shape = state_grid.size, action_grid.size, len(events)
-    refuse_oversize("the table of rewards", shape[:2], jnp.result_type(float).itemsize)
+    refuse_oversize(
+        "the table of rewards", shape[:2], jnp.result_type(float).itemsize, "use a smaller grid"
+    )
 
     def outcomes(s: Array, a: Array) -> tuple[Array, Array, Array]:
         state, action = state_grid.point(s), action_grid.point(a)
@@ -106,12 +107,13 @@ def from_function(
         successors, rewards = jax.vmap(outcome)(events)
         return successors, p.astype(jnp.result_type(p, rewards)), rewards
 
-    def expected_reward(s: Array, a: Array) -> Array:
+    def expected_reward(s: Array, a: Array) -> tuple[Array, Array]:
         _, p, rewards = outcomes(s, a)
-        (mean,) = sums(normalised(p) * jnp.where((p > 0) | jnp.isfinite(rewards), rewards, 0))
-        if allowed is None:
-            return mean
-        return jnp.where(allowed(state_grid.point(s), action_grid.point(a)), mean, -jnp.inf)
+        if allowed is not None:
+            rewards = jnp.where(
+                allowed(state_grid.point(s), action_grid.point(a)), rewards, -jnp.inf
+            )
+        return mean_reward(p, rewards)
 
     zero = jnp.int32(0)
     # What the functions close over becomes the model's data, so that JAX can transform it.
@@ -119,9 +121,9 @@ def from_function(
     parameters = tuple(map(jnp.asarray, traced.consts))
     row = functools.partial(_evaluate, traced.jaxpr)
     P = Computed(parameters, None, row, shape, parameters[0].ndim if parameters else 0)
-    R = jax.jit(lambda: over_pairs(expected_reward, shape))()
+    R, error = jax.jit(lambda: over_pairs(expected_reward, shape))()
     ends = terminal and jax.vmap(terminal)(state_grid.point(jnp.arange(state_grid.size)))
-    return MDP(P, R, terminal=ends)
+    return MDP(P, R, terminal=ends, reward_error=error)
 
 
 def _evaluate(program: Any, state: Array, action: Array, *parameters: Array) -> Any:

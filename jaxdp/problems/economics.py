@@ -6,11 +6,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxdp.core.inputs import count
 from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
 from jaxdp.problems.parameters import Numbers, distribution, must_fit, real
-from jaxdp.solvers.request import count
 
 
 def savings(

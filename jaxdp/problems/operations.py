@@ -9,11 +9,11 @@ from jax import Array
 from jax.scipy.special import gammaincc
 from jax.typing import ArrayLike
 
+from jaxdp.core.inputs import count
 from jaxdp.model.function import from_function
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
 from jaxdp.problems.parameters import Numbers, distribution, must_fit, positive, probability, real
-from jaxdp.solvers.request import count
 
 
 def inventory(

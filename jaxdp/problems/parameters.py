@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdp.core.inputs import refuse_oversize
 from jaxdp.core.tree import is_concrete
 from jaxdp.model.checks import SUM_TOLERANCE
-from jaxdp.model.mdp import refuse_oversize
 
 Numbers = ArrayLike | Any  # an array, or nested sequences of numbers
 
@@ -43,7 +43,7 @@ def distribution(value: Numbers, name: str, ndim: int = 1) -> Any:
 
 def must_fit(*shape: int) -> None:
     """Refuse sizes whose tables won't fit in memory, before any is built."""
-    refuse_oversize("this problem's table", shape, 8)
+    refuse_oversize("this problem's table", shape, 8, "choose smaller sizes")
 
 
 def _checked(value: Any, name: str, ndim: int, rule: Callable[[Any], Any], words: str) -> Any:

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.inputs import count
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
 from jaxdp.problems.parameters import must_fit
-from jaxdp.solvers.request import count
 
 
 def garnet(key: Array, states: int, actions: int, branching: int = 3) -> MDP:

@@ -10,10 +10,10 @@ from jax.scipy.stats import poisson
 from jax.typing import ArrayLike
 
 from jaxdp.core.arrays import contract
+from jaxdp.core.inputs import count
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
 from jaxdp.problems.parameters import Numbers, must_fit, positive, probability, real
-from jaxdp.solvers.request import count
 
 
 def gambler(goal: int = 100, *, win: ArrayLike = 0.4) -> MDP:

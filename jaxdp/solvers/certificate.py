@@ -21,6 +21,7 @@ from jaxdp.core.rounding import default_tolerance, roundoff
 from jaxdp.core.status import Status, first_failure, status_if
 from jaxdp.equation.bounds import GUESSED_HORIZON, advantages
 from jaxdp.equation.choice import as_actions, as_probs, choice_error
+from jaxdp.equation.detail import tie_slack
 from jaxdp.equation.problem import Decision, Problem, level_within
 from jaxdp.solvers.adaptive import Adaptive
 from jaxdp.solvers.loop import Run, first_point, iterate
@@ -53,7 +54,8 @@ def first_answer(problem: Problem, method: Method, run: Run, policy0: Array | No
     tight = enclosure.guess <= default_tolerance(point.w.dtype) * enclosure.size
     current = None if policy0 is None else Decision(policy0)
     current = point.decision if method.ties == "current" else current
-    point = point.settled(problem, point.noise + jnp.where(tight, enclosure.spread, 0), current)
+    slack = point.noise + jnp.where(tight, enclosure.spread, 0)
+    point = point.settled(problem, tie_slack(problem, point, slack), current)
     raw = ~finished & method.is_textbook
     gain = jnp.where(raw, point.gain, enclosure.gain)
     lag = abs(problem.level(enclosure.gain - gain))
@@ -147,14 +149,18 @@ def _enclosed(
             # The lower side first tries the answer's own policy, whose ties are settled by rule.
             others = as_probs(old.decision.policy, rewards) == 0
             rewards = jnp.where((sign < 0) & first & others, -jnp.inf, rewards)
-        stage, method = problem.replace(R=rewards, reward_error=None), Adaptive(always_direct)
+        stage, method = (
+            problem.replace(R=rewards, reward_error=None, resolution=None),
+            Adaptive(always_direct),
+        )
         if ending is not None:
             stop = ending.stop - w + sign * margin
             stage = stage.replace(ending=ending.replace(stop=stop, cost=jnp.zeros_like(margin)))
         run, _ = iterate(stage, method, first_point(stage, method, None, None), inner, jnp.int32(0))
         within_margin = jnp.where(run.enclosure.guess <= tol, 0, jnp.inf)
         bound = jnp.where(problem.is_total, within_margin, run.enclosure.bound)
-        return run.point.w, run.enclosure.gain, bound, run.point.decision, run.standing.status
+        decision = run.point.settled(stage, 0 * margin, Decision(old.decision.policy)).decision
+        return run.point.w, run.enclosure.gain, bound, decision, run.standing.status
 
     ws, gains, bounds, decisions, statuses = lax.map(side, jnp.array([1, -1], dtype))
     proved, half_gap = jnp.isfinite(bounds.sum()), lambda pair: pair[0] / 2 - pair[1] / 2

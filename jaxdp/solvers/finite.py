@@ -9,18 +9,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdp.core.arrays import best, extremes, magnitude, pick
+from jaxdp.core.arrays import best, extremes, first_true, magnitude, pick
 from jaxdp.core.batching import in_chunks
 from jaxdp.core.calculus import nan_derivatives, partial_jvp, spoiled, stand_in
 from jaxdp.core.control import varying
+from jaxdp.core.inputs import count, refuse_oversize
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Check, Status, first_failure, raise_for, status_if, status_of
 from jaxdp.core.tree import Tree, is_concrete, static
 from jaxdp.equation.choice import as_actions, logarithm, soften, weigh
 from jaxdp.equation.problem import action_values
 from jaxdp.model.checks import as_values, value_checks
-from jaxdp.model.mdp import MDP, refuse_oversize
-from jaxdp.solvers.request import Scalars, count
+from jaxdp.model.mdp import MDP
+from jaxdp.solvers.request import Scalars
 from jaxdp.solvers.solution import Solution
 from jaxdp.solvers.stages import Stages
 
@@ -60,7 +61,7 @@ def backward_induction(
         raise ValueError("first_only needs a horizon of 1 or more")
     keep_q = keep_q or first_only or scalars.temperature is not None
     steps = 1 if first_only else stages.steps + 1
-    refuse_oversize("the solution (see first_only=)", (steps, S, 1 + A * keep_q), dtype.itemsize)
+    refuse_oversize("the solution", (steps, S, 1 + A * keep_q), dtype.itemsize, "see first_only=")
     rules_out = final is not None and not (is_concrete(final) and _all_finite(final))
     job = Induction(
         stages, scalars.replace(is_one=False), final, rules_out, bool(first_only), bool(keep_q)
@@ -97,10 +98,13 @@ class Induction(Tree):
 def _solve(job: Induction) -> Solution:
     status = first_failure(job.stages.status(), status_of(job.checks()))
     values, policy, bound, size = _in_chunks(job)
+    # An answer may be 0, so it can't be the only measure of size.
+    first = abs(job.stages.model.rewards[:1024])
+    typical = jnp.where(first < jnp.inf, first, 0).mean() / 100
     status = first_failure(
         status,
         status_if(~jnp.isfinite(size + bound), Status.OVERFLOW),
-        status_if(bound > WORST_BOUND * size, Status.PRECISION),
+        status_if(bound > WORST_BOUND * jnp.maximum(size, typical), Status.PRECISION),
     )
     ok = status == 0
     v, q, mixed = spoiled(nan_derivatives(values, ok), ok)
@@ -164,6 +168,8 @@ def _induct(job: Induction) -> Any:
         else:
             value, actions = best(q)
             value = pick(q, actions) if job.differentiated else value
+        if job.rules_out and policy is None:
+            actions = jnp.where(value == -jnp.inf, first_true(problem.R != -jnp.inf), actions)
         bottom, top = span(value)
         shift = jnp.clip(0, bottom, top)
         reach = jnp.maximum(-bottom, top)

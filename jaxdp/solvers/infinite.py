@@ -6,13 +6,14 @@ from typing import Any, TypedDict, Unpack
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdp.core.inputs import count, number, refuse_oversize
 from jaxdp.core.tree import is_concrete
 from jaxdp.model.checks import as_policy, as_values
-from jaxdp.model.mdp import MDP, refuse_oversize
+from jaxdp.model.mdp import MDP
 from jaxdp.solvers.adaptive import Adaptive
 from jaxdp.solvers.method import Method
 from jaxdp.solvers.pipeline import Request, fulfil
-from jaxdp.solvers.request import Scalars, count, given, model_of, number
+from jaxdp.solvers.request import Scalars, given, model_of
 from jaxdp.solvers.solution import Solution
 from jaxdp.solvers.textbook import PolicyIteration, TruncatedPolicyIteration, ValueIteration
 
@@ -132,10 +133,12 @@ def _run(
     v0, trace = options.get("v0"), options.get("trace")
 
     trace = 0 if trace is None else count(trace, "trace", 0)
-    refuse_oversize("the trace", (trace, S), model.rewards.dtype.itemsize + 4)
+    refuse_oversize(
+        "the trace", (trace, S), model.rewards.dtype.itemsize + 4, "record fewer iterates"
+    )
     cap = float(MAX_ITERATIONS) if cap is None else number(cap, "max_iterations")
     if tol is None:
-        tol = -1.0
+        tol = -1.0  # a number, not None, so that giving one compiles nothing new
     else:  # a negative one turns into NaN, which fails its check
         tol = number(tol, "tol")
         tol = (
@@ -143,22 +146,22 @@ def _run(
             if isinstance(tol, float)
             else jnp.where(tol >= 0, tol, jnp.nan)
         )
-    wants_iterate = method.is_textbook & ((cap <= FEW_ITERATIONS) | (tol == 0))
-    watch = wants_iterate * 2.0**30 + (trace - 1)
+    wants_iterate = (cap <= FEW_ITERATIONS) | ((tol == 0) & (cap < MAX_ITERATIONS))
+    watch = (method.is_textbook & wants_iterate) * float(MAX_ITERATIONS) + (trace - 1)
 
     request = Request(
-        model,
-        Scalars.of(gamma, options.get("temperature")),
-        method,
-        None if policy is None else as_policy(policy, S, A),
-        None if policy0 is None else as_policy(policy0, S, A),
-        None if v0 is None else as_values(v0, S, "v0"),
-        tol,
-        cap,
-        watch,
-        number(options.get("strict", True), "strict"),
-        trace,
-        bool(options.get("progress")),
-        average,
+        model=model,
+        scalars=Scalars.of(gamma, options.get("temperature")),
+        method=method,
+        policy=None if policy is None else as_policy(policy, S, A),
+        policy0=None if policy0 is None else as_policy(policy0, S, A),
+        v0=None if v0 is None else as_values(v0, S, "v0"),
+        tol=tol,
+        max_iterations=cap,
+        watch=watch,
+        strict=number(options.get("strict", True), "strict"),
+        trace=trace,
+        progress=bool(options.get("progress")),
+        average=average,
     )
     return fulfil(request)

@@ -136,7 +136,7 @@ class _Refinement(NamedTuple):
 
 @jax.jit
 def _refine(system: System, b: Array, needed: Array) -> tuple[Array, Array]:
-    system, u, start = system.compact(), roundoff(b.dtype), system.norm(b)
+    system, u, start = system.compact().with_rare_moves(), roundoff(b.dtype), system.norm(b)
 
     def size(x: Array) -> Array:
         return system.norm(jnp.where(system.moving, x, 0)) + start

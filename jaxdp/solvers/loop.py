@@ -9,6 +9,7 @@ from jax import Array
 from jaxdp.core.control import batch_max, repeat, varying, when
 from jaxdp.equation.bounds import Enclosure, enclose
 from jaxdp.equation.choice import as_actions, as_probs
+from jaxdp.equation.detail import is_swamped, tie_slack
 from jaxdp.equation.problem import Point, Problem, back_up, level_within
 from jaxdp.solvers.method import Method
 from jaxdp.solvers.solution import Trace
@@ -35,7 +36,11 @@ def first_point(problem: Problem, method: Method, v0: Array | None, policy0: Arr
     if policy0 is not None:
         policy0 = policy0 if problem.temperature is None else as_probs(policy0, problem.R)
         return point.following(problem, point.decision.replace(policy=policy0))
-    return point if method.ties == "any" else point.settled(problem, point.noise / 2)
+    return (
+        point
+        if method.ties == "any"
+        else point.settled(problem, tie_slack(problem, point, point.noise / 2))
+    )
 
 
 def iterate(
@@ -53,6 +58,7 @@ def iterate(
         old, enclosure, standing, memory = run
         share = limits.aim(enclosure.size, method) / enclosure.guess
         enough = jnp.fmax((enclosure.spread + old.noise) * share - old.noise, old.noise / 4)
+        enough = jnp.minimum(enough, limits.finest(problem))
         # Under `vmap` a finished member is stepped too, and should hold nobody up.
         w, gain, memory = method.step(
             problem, old, memory, jnp.where(standing.running, enough, jnp.inf)
@@ -64,7 +70,7 @@ def iterate(
         )
         if method.ties != "any":
             current = old.decision if method.ties == "current" else None
-            point = point.settled(problem, point.noise / 2, current)
+            point = point.settled(problem, tie_slack(problem, point, point.noise / 2), current)
         if old.decision.policy.ndim == 2:  # the first policy may have been probabilities
             policy = as_probs(point.decision.policy, problem.R)
             point = point.replace(decision=point.decision.replace(policy=policy))
@@ -93,7 +99,11 @@ def iterate(
 
 
 def _row(problem: Problem, method: Method, run: Run) -> Trace:
-    point = run.point.settled(problem, run.point.noise / 2) if method.ties == "any" else run.point
+    point = (
+        run.point.settled(problem, tie_slack(problem, run.point, run.point.noise / 2))
+        if method.ties == "any"
+        else run.point
+    )
     gain = point.gain
     if not method.is_textbook:  # after the start, its iterate is the best estimate
         gain = jnp.where(run.standing.iterations > 0, run.enclosure.gain, gain)
@@ -107,8 +117,10 @@ def _common_level(problem: Problem, point: Point, enclosure: Enclosure) -> Array
     """The part of w to move into the gain, where it causes no rounding.
 
     Until the end is near, values that include 0 stay as they are: tiny ones carry the first news
-    of a distant reward.
+    of a distant reward. Beside huge values, w is made no larger than v, so that small ones keep
+    their digits.
     """
-    near = enclosure.spread < 1e3 * point.noise
-    level = jnp.where(near, point.bottom / 2 + point.top / 2, jnp.clip(0, point.bottom, point.top))
+    swamped, near = is_swamped(problem, point), enclosure.spread < 1e3 * point.noise
+    final = jnp.where(swamped, -problem.level(point.gain), point.bottom / 2 + point.top / 2)
+    level = jnp.clip(jnp.where(near, final, 0), point.bottom, point.top)
     return jnp.where(problem.is_total, 0, level)

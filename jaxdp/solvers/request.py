@@ -1,6 +1,5 @@
 """A solver's arguments, checked and packed for `jit`."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -8,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxdp.core.inputs import number
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Check, Status
-from jaxdp.core.tree import Tree, is_concrete, static
+from jaxdp.core.tree import Tree, static
 from jaxdp.equation.choice import as_probs
 from jaxdp.equation.problem import Discount, Problem
 from jaxdp.model.checked import Model
@@ -29,24 +29,6 @@ def given(policy: Any) -> Any:
     if policy is None:
         raise ValueError("policy must be an action or probabilities for each state, not None")
     return policy
-
-
-def number(value: Any, name: str) -> Any:
-    """A Python float, or a traced scalar."""
-    if isinstance(value, float | int):
-        return float(value)
-    if np.shape(value) != () or isinstance(value, str | None):
-        raise ValueError(f"{name} must be one number, not {value!r}; for several, use jax.vmap")
-    return float(value) if is_concrete(value) else value
-
-
-def count(value: Any, name: str, least: int) -> int:
-    """A whole number that must be known now, because it sets a shape."""
-    if not is_concrete(value):
-        raise ValueError(f"{name} can't be traced; close over it, or mark it static in jax.jit")
-    if not isinstance(np.asarray(value)[()], numbers.Integral) or value < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(value)
 
 
 class Scalars(Tree):
@@ -70,9 +52,6 @@ class Scalars(Tree):
         gamma = number(gamma, "gamma")
         if temperature is not None:
             temperature = number(temperature, "temperature")
-            temperature = (
-                None if isinstance(temperature, float) and temperature == 0 else temperature
-            )
         if isinstance(gamma, float):
             return cls(gamma, 1 - gamma, was_rounded, temperature, gamma == 1)
         return cls(gamma, None, was_rounded, temperature)
@@ -90,7 +69,7 @@ class Scalars(Tree):
             lambda x: lax.convert_element_type(x, model.rewards.dtype),
             (gamma, delta, error, self.temperature),
         )
-        return Problem(model.P, model.R, Discount(*discount), temperature)
+        return Problem(model.P, model.R, Discount(*discount), temperature, model.reward_error)
 
     def checks(self) -> list[Check]:
         """The rules for both numbers."""

@@ -13,6 +13,7 @@ from jaxdp.core.status import Status
 from jaxdp.core.tree import Tree, static
 from jaxdp.equation.bounds import enclose
 from jaxdp.equation.choice import as_actions
+from jaxdp.equation.detail import resolution
 from jaxdp.equation.ending import Layout, reduced, steered, sure_to_stop, survey, unreduced
 from jaxdp.equation.problem import Problem, back_up, level_within
 from jaxdp.solvers.certificate import Answer, first_answer, is_rough, sharpen, verdict
@@ -72,6 +73,8 @@ def search(task: Task) -> Found:
 @jax.jit
 def _search(task: Task) -> Found:
     problem = task.problem.replace(P=task.problem.P.compact())
+    if not problem.is_average:
+        problem = problem.replace(resolution=resolution(problem.R))
     if task.total:
         return _search_episodes(problem, task)
     run, trace = _run(problem, task)

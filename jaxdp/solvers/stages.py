@@ -9,9 +9,10 @@ from jax import Array
 from jaxdp.core.inputs import as_floats
 from jaxdp.core.status import Check, first_failure, status_of
 from jaxdp.core.tree import Tree, static
+from jaxdp.model.arguments import as_transitions
 from jaxdp.model.checked import Model
 from jaxdp.model.checks import as_policy, policy_checks, reward_checks
-from jaxdp.model.mdp import MDP, as_transitions
+from jaxdp.model.mdp import MDP
 from jaxdp.model.transitions import Transitions
 from jaxdp.solvers.request import effective, model_of
 
@@ -73,7 +74,7 @@ class Stages(Tree):
             )
         if self.transitions is not None:
             P = jax.tree.map(lambda x: x[t], self.transitions)
-            model = Model.audited(P, model.rewards, model.terminal)
+            model = Model.audited(P, model.rewards, model.terminal, model.reward_error)
         return model, self.policy[
             t
         ] if self.policy is not None and self.policy_varies else self.policy

@@ -42,6 +42,12 @@ class Limits(Tree):
         """The bound that the method goes for, which by default may be less."""
         return self.tolerance(size) * jnp.where(self.tol < 0, method.overshoot, 1)
 
+    def finest(self, problem: Problem) -> Array:
+        """The residual to reach in the states with ordinary values."""
+        return jnp.where(
+            self.tol < 0, jnp.inf if problem.resolution is None else problem.resolution, jnp.inf
+        )
+
 
 class Standing(NamedTuple):
     """How a run is doing. One that ends with status 0 has done what it can; it may yet fail.
@@ -76,8 +82,6 @@ def judge(
 ) -> Standing:
     """The standing after one more point."""
     count, spread = before.iterations + 1, enclosure.spread
-    progressed = spread < 0.999 * before.record
-    idle = jnp.where(progressed, 0, before.idle + 1)
 
     watched = count < limits.watch
     lag = jnp.where(watched & method.is_textbook, abs(enclosure.gain - point.gain), 0)
@@ -85,8 +89,13 @@ def judge(
     arrived = guess <= limits.aim(enclosure.size, method)
     flat = spread + lag <= point.noise
     stalled = flat & (before.flat | (guess <= tolerance))
+    measure = jnp.where(arrived | flat, jnp.clip(enclosure.detail, 0, spread), spread)
+    progressed = measure < 0.999 * before.record
+    idle = jnp.where(progressed, 0, before.idle + 1)
     # News needs up to S steps to cross a model. After that, the certificate's solver takes over.
     done = arrived | stalled | (~watched & (idle > 2 * len(point.w) + 64))
+    capped = count >= limits.max_iterations
+    polishing = (enclosure.detail > limits.finest(problem)) & (idle < 8) & ~capped
 
     hopeless = jnp.int32(0)
     if problem.ending is not None or problem.is_average:
@@ -101,13 +110,13 @@ def judge(
         before.status,
         status_if(~jnp.isfinite(spread + enclosure.size), Status.OVERFLOW),
         hopeless,
-        status_if(~done & (count >= limits.max_iterations), Status.MAX_ITERATIONS),
+        status_if(~done & capped, Status.MAX_ITERATIONS),
     )
-    running = ~done & (status == 0)
+    running = (~done | polishing) & (status == 0)
     if limits.progress:
         progress.show(count, guess, tolerance, running)
     return Standing(
-        count, jnp.where(progressed, spread, before.record), idle, flat, running, status
+        count, jnp.where(progressed, measure, before.record), idle, flat, running, status
     )
 
 

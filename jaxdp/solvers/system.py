@@ -7,8 +7,10 @@ from jax import Array
 
 from jaxdp.core.arrays import lookup, magnitude, sums
 from jaxdp.core.calculus import transpose
+from jaxdp.core.control import when
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.tree import Tree, static
+from jaxdp.equation.graph import stays_put
 from jaxdp.equation.problem import Decision, Problem
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
@@ -35,6 +37,7 @@ class System(Tree):
     scale: Array
     gamma: Array
     pull: Array
+    stops: Array | None = None
     anchor: Array | None = None
     is_average: bool = static(default=False)
     transposed: bool = static(default=False)
@@ -61,11 +64,28 @@ class System(Tree):
             moving, diagonal = moving & ~decision.stops, jnp.where(decision.stops, 1, diagonal)
         floating = moving.all() & ~jnp.asarray(problem.is_total)
         scale = jnp.where(floating, 1, 1 / diagonal)
-        return cls(chain, decision.source, moving, scale, gamma, jnp.where(floating, gamma, 0))
+        return cls(
+            chain,
+            decision.source,
+            moving,
+            scale,
+            gamma,
+            jnp.where(floating, gamma, 0),
+            decision.stops,
+        )
 
     def compact(self) -> "System":
         """The same system, with its chain gathered."""
         return self.replace(chain=self.chain.compact())
+
+    def with_rare_moves(self) -> "System":
+        """The same system, in which a state that leaves too rarely for `1 - stay` to show moves."""
+
+        def look(moving: Array) -> Array:
+            leaves = ~stays_put(self.chain, len(moving))[:, 0]
+            return moving | (leaves if self.stops is None else leaves & ~self.stops)
+
+        return self.replace(moving=when(~self.moving.all(), look, self.moving))
 
     def narrow(self) -> "System":
         """A compact copy, in float32 where that is much faster."""
