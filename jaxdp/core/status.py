@@ -30,7 +30,8 @@ class Status(enum.IntEnum):
     PRECISION = (
         2,
         "rounding keeps the error bound above tol; use float64 "
-        "(jax.config.update('jax_enable_x64', True) before building the model), or where the function takes one, a larger tol",
+        "(jax.config.update('jax_enable_x64', True) before building the model), "
+        "or a larger tol where the function takes one",
     )
     OVERFLOW = 3, "the values overflow; scale the rewards down, or use float64"
     UNBOUNDED = (

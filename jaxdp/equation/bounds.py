@@ -6,7 +6,7 @@ from jax import Array
 from jaxdp.core.control import select
 from jaxdp.core.rounding import in_units, roundoff
 from jaxdp.core.tree import Tree
-from jaxdp.equation.detail import is_swamped, own_extremes
+from jaxdp.equation.detail import own_extremes
 from jaxdp.equation.problem import Point, Problem
 
 GUESSED_HORIZON = 1000.0  # stands for the length of an episode until the certificate measures it
@@ -47,8 +47,8 @@ def enclose(problem: Problem, point: Point) -> Enclosure:
 
 def _discounted(problem: Problem, point: Point, low: Array, high: Array) -> Enclosure:
     """MacQueen: v* - v lies between the least and the greatest residual, over 1 - gamma."""
-    swamped = is_swamped(problem, point)  # then the large states' noise must not shift the rest
-    shift = jnp.where(swamped, low / 2 + high / 2, point.low / 2 + point.high / 2)
+    # The midpoint, unless the noise of huge values would move the others by it.
+    shift = jnp.clip(point.low / 2 + point.high / 2, jnp.minimum(low, high), jnp.maximum(low, high))
     gain, spread = point.gain + shift, jnp.maximum(point.high - shift, shift - point.low)
     level, discount = problem.level(gain), problem.discount
     size = jnp.maximum(jnp.abs(point.bottom + level), jnp.abs(point.top + level))

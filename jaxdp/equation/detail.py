@@ -27,7 +27,8 @@ def is_swamped(problem: Problem, point: Point) -> Array:
     """Whether the rounding of the largest values would hide the usual rewards."""
     if problem.resolution is None:
         return jnp.bool_(False)
-    return point.noise > 64 * problem.resolution
+    size = jnp.maximum(-point.bottom, point.top)
+    return 4 * roundoff(size.dtype) * size > problem.resolution
 
 
 def own_extremes(problem: Problem, point: Point) -> list[Array]:
