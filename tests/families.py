@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import pytest
 
 import jaxdp
 from tests.oracles import Exact
@@ -16,6 +17,16 @@ SOLVERS = {
     "policy_iteration": jaxdp.policy_iteration,
     "truncated": functools.partial(jaxdp.truncated_policy_iteration, sweeps=5),
 }
+
+# Compiles sooner, with the same operations and buffers; for tests that aren't about rounding.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+float32_only = pytest.mark.parametrize("precision", ["float32"], indirect=True)
+
+
+def in_precisions(name, cases, float64):
+    """Parametrises a test: all cases in float32, where rounding bites, and some in float64 too."""
+    rows = [(case, "float32") for case in cases] + [(case, "float64") for case in float64]
+    return pytest.mark.parametrize((name, "precision"), rows, indirect=["precision"], ids=str)
 
 
 def dense(rng, S, A):

@@ -10,6 +10,7 @@ from tests.families import (
     assert_close,
     assorted,
     each,
+    in_precisions,
     moves,
     no_faults,
     outcome,
@@ -43,7 +44,7 @@ def faults_in(family, gains, solutions, optimising):
             yield f"{name}: loss {loss:.3g} > {sol.loss_bound:.3g}"
 
 
-@pytest.mark.parametrize("shape", [(5, 3, 3), (28, 2, 1)], ids=str)
+@in_precisions("shape", [(5, 3, 3), (28, 2, 1)], float64=[(5, 3, 3)])
 def test_right_or_rightly_refused(shape, precision):
     family = assorted(*shape)
     gains = [truth.optimal for truth in family.exact(average=True)]
@@ -51,7 +52,7 @@ def test_right_or_rightly_refused(shape, precision):
     no_faults(list(faults_in(family, gains, found, True)))
 
 
-def test_a_given_policy(precision):
+def test_a_given_policy():
     family = assorted(5, 3, 3)
     policies = random_policy(np.random.default_rng(0), family.R)
     exact = family.exact(average=True)

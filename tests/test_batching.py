@@ -10,7 +10,7 @@ import pytest
 import jaxdp
 from jaxdp import MDP, ConvergenceError, Status
 from jaxdp.core import batching
-from tests.families import assert_close, assert_within_bound, each, members, random_mdp
+from tests.families import assert_close, assert_within_bound, each, members, quick_jit, random_mdp
 from tests.oracles import Exact
 
 P, R = random_mdp()
@@ -69,7 +69,7 @@ def test_batched_equals_unbatched():
 
 def test_members_stop_and_are_traced_on_their_own():
     caps = np.array([0, 2, 5, 1000])
-    options = {"gamma": 0.5, "trace": 40, "strict": False}
+    options = {"gamma": 0.5, "trace": 40, "in_place": True, "strict": False}
     found = each(lambda cap: jaxdp.value_iteration(MDP(P, R), max_iterations=cap, **options), caps)
     for cap, sol in zip(caps, found, strict=True):
         alone = jaxdp.value_iteration(MDP(P, R), max_iterations=cap, **options)
@@ -86,7 +86,7 @@ def test_nested_vmap_over_each_input():
 
     for axes in [(None, None, 0, 0), (None, 0, None, None), (0, None, None, None)]:
         solve = jax.vmap(solve, axes)
-    sol = jax.device_get(jax.jit(solve)(Ps, Rs[:2], gammas, v0)).check()
+    sol = jax.device_get(quick_jit(solve)(Ps, Rs[:2], gammas, v0)).check()
     for i, j, k in np.ndindex(3, 2, 2):
         assert Exact(Ps[i], Rs[j], gammas[k]).error(sol.v[i, j, k]) <= sol.error_bound[i, j, k]
 
@@ -110,7 +110,7 @@ def test_scan_with_warm_starts():
 
 def test_a_jit_that_closes_over_everything_reports_failure_in_the_status():
     mdp = MDP(P, R)
-    sol = jax.jit(lambda: jaxdp.value_iteration(mdp, 0.9, max_iterations=2))()
+    sol = quick_jit(lambda: jaxdp.value_iteration(mdp, 0.9, max_iterations=2))()
     assert sol.status == Status.MAX_ITERATIONS
     assert np.isnan(sol.v).all()
 
@@ -144,7 +144,7 @@ def test_a_shared_P_is_not_copied_for_each_member(varying):
     shapes = {"P": (S, A, S), "R": (S, A), "gamma": (), "policy": (S, A)}
     axes = [0 if name == varying else None for name in shapes]
     arguments = [spec(*[count] * (name == varying), *shape) for name, shape in shapes.items()]
-    memory = jax.jit(jax.vmap(run, axes)).lower(*arguments).compile().memory_analysis()
+    memory = quick_jit(jax.vmap(run, axes)).lower(*arguments).compile().memory_analysis()
     # A GPU takes all members at once, each with a chain of its own.
     assert memory.temp_size_in_bytes < (
         100e6 if jax.default_backend() == "cpu" else 4 * S * A * S * count / 2

@@ -1,10 +1,20 @@
 """Discounted bounds hold on random families, and ordinary problems are not refused."""
 
+import jax
 import numpy as np
-import pytest
 
 import jaxdp
-from tests.families import SOLVERS, assorted, each, no_faults, outcome, random_policy
+from tests.families import (
+    SOLVERS,
+    assert_within_bound,
+    assorted,
+    each,
+    in_precisions,
+    members,
+    no_faults,
+    outcome,
+    random_policy,
+)
 
 SMALL, LARGE = (5, 3, 3), (28, 2, 1)  # the large ones take the iterative linear solvers
 GAMMAS = 0.0, 0.5, 0.9, 0.999, 1 - 1e-6
@@ -29,12 +39,13 @@ def refusals(family, solutions, context):
             yield f"{name}, {context}: {outcome(sol)}, bound {sol.error_bound:.3g} of {size:.3g}"
 
 
-@pytest.mark.parametrize(
-    ("solver", "shape"),
+@in_precisions(
+    "case",
     [*((name, SMALL) for name in SOLVERS), ("solve", LARGE), ("policy_iteration", LARGE)],
-    ids=str,
+    float64=[("solve", SMALL), ("value_iteration", SMALL), ("solve", LARGE)],
 )
-def test_bounds_hold_finished_or_not(solver, shape, precision):
+def test_bounds_hold_finished_or_not(case, precision):
+    solver, shape = case
     family, faults = assorted(*shape), []
     mdp, sweeps_only = family.mdp(), solver in ("value_iteration", "truncated")
     for gamma in GAMMAS:
@@ -47,7 +58,7 @@ def test_bounds_hold_finished_or_not(solver, shape, precision):
     no_faults(faults)
 
 
-def test_bounds_hold_for_traced_gammas_tolerances_and_warm_starts(precision):
+def test_bounds_hold_for_traced_gammas_tolerances_and_warm_starts():
     family, rng = assorted(*SMALL), np.random.default_rng(1)
     count, faults = len(family.names), []
     for _ in range(4):
@@ -67,16 +78,17 @@ def test_bounds_hold_for_traced_gammas_tolerances_and_warm_starts(precision):
             v0,
         )
         faults += broken_bounds(family, exact, found, "traced")
-        for name, sol, asked in zip(family.names, found, tol.astype(precision), strict=True):
+        for name, sol, asked in zip(family.names, found, np.float32(tol), strict=True):
             if sol.converged != (sol.error_bound <= asked):
                 faults.append(f"{name}: {outcome(sol)}, bound {sol.error_bound} for tol {asked}")
     no_faults(faults)
 
 
-@pytest.mark.parametrize(
-    ("solver", "shape"), [("policy_evaluation", SMALL), ("evaluate", LARGE)], ids=str
+@in_precisions(
+    "case", [("policy_evaluation", SMALL), ("evaluate", LARGE)], float64=[("evaluate", LARGE)]
 )
-def test_bounds_hold_for_a_given_policy(solver, shape, precision):
+def test_bounds_hold_for_a_given_policy(case, precision):
+    solver, shape = case
     family, faults = assorted(*shape), []
     policies = random_policy(np.random.default_rng(2), family.R)
     for gamma in GAMMAS:
@@ -92,7 +104,7 @@ def test_bounds_hold_for_a_given_policy(solver, shape, precision):
     no_faults(faults)
 
 
-@pytest.mark.parametrize("solver", ["solve", "value_iteration"])
+@in_precisions("solver", ["solve", "value_iteration"], float64=["solve"])
 def test_soft_bounds_hold(solver, precision):
     family, faults = assorted(5, 3, 1), []
     for gamma, temperature in [(0.0, 1.0), (0.9, 1e-6), (0.9, 1e6), (0.99, 0.1), (0.9999, 1.0)]:
@@ -106,3 +118,17 @@ def test_soft_bounds_hold(solver, precision):
         if solver == "solve":
             assert max(sol.iterations for sol in found) < 100
     no_faults(faults)
+
+
+def test_bounds_hold_on_long_rows_of_equal_entries():
+    """Equal terms all round the same way, which is the worst case for a sum."""
+    S, gammas = 2000, np.float32([0.5, 0.9, 0.999])
+    P, noise = np.full((S, 2, S), 1 / S, np.float32), np.random.default_rng(0).random((S, 2))
+    all_but_one = np.outer(np.arange(S) > 0, [0.1, 0.7])
+    sweep = jax.jit(jax.vmap(jaxdp.solve, (None, 0)))
+    for R in map(np.float32, (np.full((S, 2), 0.1), all_but_one, 1e3 + noise, noise)):
+        mdp, best = jaxdp.MDP(P, R), R.max(1).astype(float)
+        for gamma, batched in zip(gammas.tolist(), members(sweep(mdp, gammas)), strict=True):
+            v = best + gamma / (1 - gamma) * best.mean()
+            assert_within_bound(batched, v)
+            assert_within_bound(jaxdp.solve(mdp, gamma), v)

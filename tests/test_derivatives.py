@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 import jaxdp
 from jaxdp import MDP
-from tests.families import SOLVERS, assert_close, masked, padded, random_mdp
+from tests.families import SOLVERS, assert_close, masked, padded, quick_jit, random_mdp
 from tests.oracles import Exact
 
 S, A = 5, 3
@@ -76,7 +76,7 @@ def two_orders(loss, x):
     flat, unravel = ravel_pytree(x)
     direction = unravel(np.random.default_rng(2).normal(size=flat.shape).astype(flat.dtype))
     return jax.device_get(
-        jax.jit(lambda x: jax.jvp(jax.grad(loss), (x,), (direction,)))(unravel(flat))
+        quick_jit(lambda x: jax.jvp(jax.grad(loss), (x,), (direction,)))(unravel(flat))
     )
 
 
@@ -178,7 +178,7 @@ def test_finite_differences_of_exact_values(float64):
 
     h = 1e-4
     before, at, after = exact(-h), exact(0.0), exact(h)
-    first, second = jax.jit(lambda t: jax.jvp(slope, (t,), (1.0,)))(0.0)
+    first, second = quick_jit(lambda t: jax.jvp(slope, (t,), (1.0,)))(0.0)
     assert_close(first, (after - before).astype(float) / (2 * h), "float64", 10)
     assert_close(second, (after - 2 * at + before).astype(float) / h**2, "float64", 100)
 
@@ -197,12 +197,12 @@ def along(function, **options):
 
 THETAS = np.array([[1.0, 0.8, 0.5], [2.0, 0.3, 0.1], [-1.0, 0.6, 3.0]])
 ORDERS = {
-    "vmap of hessian": lambda f: jax.jit(jax.vmap(jax.hessian(f))),
-    "reverse over reverse of vmap": lambda f: jax.jit(
+    "vmap of hessian": lambda f: quick_jit(jax.vmap(jax.hessian(f))),
+    "reverse over reverse of vmap": lambda f: quick_jit(
         jax.jacrev(jax.grad(lambda t: jax.vmap(f)(t).sum()))
     ),
     "reverse over forward of jit": lambda f: (
-        lambda t: jax.jit(jax.jacrev(jax.jacfwd(jax.jit(f))))(t[0])
+        lambda t: quick_jit(jax.jacrev(jax.jacfwd(jax.jit(f))))(t[0])
     ),
     "jacfwd of vmap of jit": lambda f: jax.jacfwd(jax.vmap(jax.jit(f))),
     "grad of scan": lambda f: jax.grad(lambda t: jax.lax.map(jax.checkpoint(f), t).sum()),
@@ -219,7 +219,7 @@ def test_transformations_compose_in_any_order(order):
 @pytest.mark.parametrize("solver", ["value_iteration", "policy_iteration", "truncated"])
 def test_every_solver_has_the_same_derivative(solver):
     x, allowed = inputs()
-    found = jax.jit(jax.grad(loss_of(solved, allowed, solver=SOLVERS[solver])))(x)
+    found = quick_jit(jax.grad(loss_of(solved, allowed, solver=SOLVERS[solver])))(x)
     assert_close(found, reference(S, soft=False, follow=False)[0], factor=30)
 
 
@@ -274,7 +274,7 @@ def test_failed_members_give_nan_and_spoil_nothing_else():
         mdp = MDP(shared["P"], shared["R"] + bonus)
         return jaxdp.solve(mdp, gamma, max_iterations=cap, temperature=temperature).v[0]
 
-    @jax.jit
+    @quick_jit
     def slopes(shared):
         batch = functools.partial(jax.vmap(value, (0, None, 0, 0, 0)), cap)
         values, pullback = jax.vjp(batch, shared, bonus, gamma, temperature)
@@ -295,5 +295,5 @@ def test_a_gradient_in_the_rewards_forms_none_in_the_transitions_and_stores_no_i
     def value(R, P):
         return jaxdp.value_iteration(MDP(P, R), 0.9999, max_iterations=10**6).v[0]
 
-    memory = jax.jit(jax.grad(value)).lower(R, P).compile().memory_analysis()
+    memory = quick_jit(jax.grad(value)).lower(R, P).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * P.size / 2

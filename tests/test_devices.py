@@ -10,7 +10,11 @@ ROOT = Path(__file__).parents[1]
 
 
 def start(*arguments, devices):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # compiles sooner, and shards the same
+    }
     command = [sys.executable, "-m", "tests.on_devices", *map(str, arguments)]
     return subprocess.Popen(
         command,

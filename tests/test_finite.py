@@ -5,13 +5,23 @@ import numpy as np
 import pytest
 
 from jaxdp import MDP, backward_induction
-from tests.families import assert_close, assorted, each, moves, no_faults, random_mdp, random_policy
+from tests.families import (
+    assert_close,
+    assorted,
+    each,
+    in_precisions,
+    moves,
+    no_faults,
+    quick_jit,
+    random_mdp,
+    random_policy,
+)
 from tests.oracles import backup
 
 T = 12
 
 
-@pytest.mark.parametrize("temperature", [None, 0.3])
+@in_precisions("temperature", [None, 0.3], float64=[None])
 def test_bounds_hold(temperature, precision):
     family, faults, rng = assorted(5, 3, 1), [], np.random.default_rng(0)
     family = family._replace(terminal=rng.random((48, 5)) < 0.1)
@@ -92,7 +102,7 @@ def test_no_steps():
 def test_the_first_step_alone_stores_no_other():
     S, steps = 200, 5000
     P, R = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(S, 2, S), (S, 2)])
-    first = jax.jit(lambda P, R: backward_induction(MDP(P, R), steps, first_only=True))
+    first = quick_jit(lambda P, R: backward_induction(MDP(P, R), steps, first_only=True))
     memory = first.lower(P, R).compile().memory_analysis()
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 4 * S * steps / 4
 

@@ -10,7 +10,14 @@ import scipy.sparse
 
 import jaxdp
 from jaxdp import MDP, Exogenous, Sparse
-from tests.families import assert_close, assert_within_bound, masked, random_policy
+from tests.families import (
+    assert_close,
+    assert_within_bound,
+    masked,
+    members,
+    quick_jit,
+    random_policy,
+)
 from tests.oracles import Exact, backup, chain_of, long_run
 
 N, Z = 14, 2
@@ -85,7 +92,7 @@ def form(kind, ends=False):
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_discounted_and_total_reward(kind):
     mdp, P = form(kind, ends=True)
-    solve = jax.jit(jaxdp.solve)
+    solve = quick_jit(jaxdp.solve)
     for gamma in (0.0, 0.9, 0.999, 1.0):
         sol, truth = solve(mdp, gamma).check(), Exact(P, R, gamma, TERMINAL)
         assert truth.error(sol.v) <= sol.error_bound
@@ -125,23 +132,44 @@ def test_conversions_keep_the_model(kind):
     assert_close(mdp.R, R)
 
 
-@pytest.mark.parametrize("kind", BUILDERS)
-def test_batched_values_and_gradients(kind, float64):
+def values_and_gradients(value):
     logits = np.log(SHOCK) * np.array([1, 0.5, 2])[:, None, None]
+    return quick_jit(jax.vmap(jax.value_and_grad(value, (0, 1)), (0, None)))(logits, R)
 
+
+@functools.cache
+def unrolled_on_the_dense_form():
     def value(logits, R):
-        return jaxdp.solve(BUILDERS[kind](jax.nn.softmax(logits), R), 0.9).v[0]
-
-    def unrolled(logits, R):
         P = (jax.nn.softmax(logits)[SHOCK_OF][..., None] * np.eye(S)[SUCCESSORS]).sum(2)
         sweep = lambda v, _: (backup(P, R, v, 0.9).max(1), None)  # noqa: E731
         return jax.lax.scan(sweep, jnp.zeros(S), length=400)[0][0]
 
-    found, expected = (
-        jax.jit(jax.vmap(jax.value_and_grad(f, (0, 1)), (0, None)))(logits, R)
-        for f in (value, unrolled)
-    )
-    assert_close(found, expected, "float64", factor=10)
+    return values_and_gradients(value)
+
+
+@pytest.mark.parametrize("kind", ["sparse", "exogenous", "function"])
+def test_batched_values_and_gradients(kind, float64):
+    def value(logits, R):
+        return jaxdp.solve(BUILDERS[kind](jax.nn.softmax(logits), R), 0.9).v[0]
+
+    assert_close(values_and_gradients(value), unrolled_on_the_dense_form(), "float64", factor=10)
+
+
+def test_a_batch_over_the_parameter_of_a_step_function():
+    """The parameter sets where an order leads, and what it costs."""
+    law, sizes = np.array([0.2, 0.5, 0.3]), np.array([1, 2, 4])
+
+    def step(stock, order, demand, size):
+        left = stock + order * size - demand
+        return left.clip(0, 5), demand + left.clip(None, 0) - order * size / 3 - stock / 10
+
+    def solve(size):
+        mdp = jaxdp.from_function(functools.partial(step, size=size), 6, 2, np.arange(3), law)
+        return jaxdp.solve(mdp, 0.9)
+
+    for size, sol in zip(sizes, members(quick_jit(jax.vmap(solve))(sizes)), strict=True):
+        following, rewards = step(*np.ogrid[:6, :2, :3], size)
+        assert_within_bound(sol, Exact(law @ np.eye(6)[following], rewards @ law, 0.9).optimal)
 
 
 @pytest.mark.parametrize("kind", BUILDERS)
@@ -192,17 +220,36 @@ def test_a_long_ring_and_a_long_corridor(slip, precision):
 
 
 @pytest.mark.parametrize("slip", [0, 0.25])
-def test_a_long_corridor_undiscounted_and_a_long_ring_on_average(slip):
+def test_a_long_corridor_undiscounted_and_the_visits_to_a_long_ring(slip):
     last = STATES == LONG - 1
     corridor = walk(STATES + ~last, -1.0 * ~last, -1.0 * ~last, slip)
     assert_within_bound(jaxdp.solve(corridor, 1.0), -STATES[::-1] / (1 - slip))
     ring, onward = walk((STATES + 1) % LONG, -1, last, slip), np.ones(LONG, int)
-    sol = jaxdp.solve_average(ring)
-    assert abs(float(sol.gain) - 1 / LONG) <= sol.error_bound
-    assert_close(jaxdp.stationary(ring, onward), np.full(LONG, 1 / LONG), factor=10)
     per_state = 0.999 * (1 - slip) / (1 - 0.999 * slip)
     visits = per_state**STATES / (1 - 0.999 * slip) / (1 - per_state**LONG)
     assert_close(jaxdp.occupancy(ring, onward, 0.999, 0)[:, 1], visits, factor=10)
+
+
+def test_a_long_ring_on_average():
+    ring = walk((STATES + 1) % LONG, -1, STATES == LONG - 1, slip=0)
+    sol = jaxdp.solve_average(ring)
+    assert abs(float(sol.gain) - 1 / LONG) <= sol.error_bound
+    assert_close(jaxdp.stationary(ring, np.ones(LONG, int)), np.full(LONG, 1 / LONG), factor=10)
+
+
+@pytest.mark.parametrize("goal_absorbs", [True, False])
+def test_an_enclosed_cell_in_a_large_maze_is_noticed_at_once(goal_absorbs):
+    """Head east or south on a torus, and sometimes slip back. It has the ring's shape."""
+    cells, here = STATES.reshape(42, 50), STATES[:, None, None]
+    ways = [[np.roll(cells, step, axis).ravel() for step in (-1, 1)] for axis in (1, 0)]
+    successors, enclosed = np.transpose(ways, (2, 0, 1)), cells[20, 30]
+    walls = (cells // 50 % 4 == 1) & (cells % 10 > 2)
+    blocked = walls.ravel()[successors] | (successors == enclosed) | (here == enclosed)
+    successors = np.where(blocked | (goal_absorbs & (here == 0)), here, successors)
+    P = Sparse(successors, np.broadcast_to([0.8, 0.2], successors.shape))
+    with pytest.raises(jaxdp.ConvergenceError, match="GAIN_VARIES") as failure:
+        jaxdp.solve_average(MDP(P, np.outer(STATES == 0, [1.0, 1.0])), max_iterations=200)
+    assert failure.value.solution.iterations <= 10
 
 
 def test_a_ring_of_200_000_states_takes_megabytes():

@@ -11,6 +11,7 @@ import scipy.stats
 
 import jaxdp
 from jaxdp import problems
+from tests.families import quick_jit
 
 ASSETS = np.array([0.0, 0.7, 3.0])
 
@@ -228,7 +229,7 @@ def test_derivatives_in_every_real_parameter(name, float64):
     parameters = {key: np.array(value) for key, value in parameters.items()}
     rng = np.random.default_rng(0)
 
-    @jax.jit
+    @quick_jit
     @jax.value_and_grad
     def backup(parameters):
         mdp = getattr(problems, name)(*sizes, **parameters)

@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxdp
 from jaxdp import MDP
-from tests.families import assert_within_bound, random_mdp
+from tests.families import assert_within_bound, quick_jit, random_mdp
 from tests.oracles import Exact
 
 P, R = random_mdp()
@@ -32,7 +32,7 @@ def test_the_bar_fills_only_when_the_solve_converges(capsys):
 
 
 def test_a_batch_has_one_bar_with_its_worst_bound(capsys):
-    run = jax.jit(jax.vmap(lambda gamma: jaxdp.solve(MDP(P, R), gamma, progress=True)))
+    run = quick_jit(jax.vmap(lambda gamma: jaxdp.solve(MDP(P, R), gamma, progress=True)))
     for _ in range(2):
         sol = run(np.array([0.1, 0.99, 0.5])).check()
         (bar,) = last_bars(capsys)

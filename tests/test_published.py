@@ -1,7 +1,8 @@
-"""Published figures, reproduced with the ready-made problems and the solvers, in both precisions.
+"""Published figures, reproduced with the ready-made problems and the solvers.
 
 A figure holds to the digits that were printed; float32 adds the solver's own error bound. Those
 marked "computed" are in no source: they come from a formula or an independent NumPy solver.
+All hold in float32. Those with few digits, on a program of their own, aren't repeated in float64.
 """
 
 import jax
@@ -12,6 +13,7 @@ import scipy.optimize
 
 import jaxdp
 from jaxdp import problems
+from tests.families import float32_only, quick_jit
 
 pytestmark = pytest.mark.usefixtures("precision")
 
@@ -43,6 +45,7 @@ def zhao_grid(layout, penalty=-1):
     return problems.gridworld(layout, penalty=penalty, bump=-1, stay=True)
 
 
+@float32_only
 class TestZhaoSmallGrids:
     """Shiyu Zhao, Mathematical Foundations of Reinforcement Learning, chapters 2 and 4."""
 
@@ -157,22 +160,13 @@ class TestZhao5x5:
         assert_figure(sol.v, table(values), 0.05, sol)
 
     def truncated_errors(self, sweeps, in_place):
-        """The Euclidean error after each round, from the policy that stays.
-
-        On the slide every tie goes to the first action, as with `greedy`, where the solver would
-        keep the current one. So the solver is run one round at a time.
-        """
+        """The Euclidean error after each round, from the policy that stays, until below .01."""
         with jax.enable_x64(True):
             best = np.asarray(run(jaxdp.solve, zhao_grid(self.MAP, -10), 0.9).v)
-        mdp, v, policy = zhao_grid(self.MAP, -10), np.zeros(25), actions("o" * 25)
-        errors = [np.linalg.norm(best)]
-        once = dict(sweeps=sweeps, in_place=in_place, max_iterations=1, tol=0, strict=False)
-        while errors[-1] >= 0.01 and len(errors) < 100:
-            sol = jaxdp.truncated_policy_iteration(mdp, 0.9, v0=v, policy0=policy, trace=2, **once)
-            v = np.asarray(sol.trace.v)[1]
-            policy = jaxdp.greedy(jaxdp.q_values(mdp, v, 0.9))
-            errors.append(np.linalg.norm(v - best))
-        return np.array(errors)
+        options = dict(sweeps=sweeps, in_place=in_place, policy0=actions("o" * 25), trace=100)
+        sol = jaxdp.truncated_policy_iteration(zhao_grid(self.MAP, -10), 0.9, tol=1e-3, **options)
+        errors = np.linalg.norm(np.asarray(sol.trace.v) - best, axis=1)
+        return errors[: np.flatnonzero(errors < 0.01)[0] + 1]
 
     @pytest.mark.parametrize(
         ("sweeps", "markers", "tolerance", "curve"),
@@ -201,6 +195,7 @@ class TestZhao5x5:
         assert_figure(errors[: len(table(curve))], table(curve), tolerance)
         assert (errors < 0.1).argmax() + 1 in markers
 
+    @float32_only
     def test_truncated_with_synchronous_sweeps(self):
         points = [len(self.truncated_errors(sweeps, in_place=False)) for sweeps in (1, 3, 6, 100)]
         assert points == [82, 28, 15, 10]  # computed
@@ -209,6 +204,7 @@ class TestZhao5x5:
 class TestSilver:
     """David Silver's UCL course, lecture 3, after Sutton and Barto's chapter 4."""
 
+    @float32_only
     def test_random_policy_on_slides_30_and_31(self):
         mdp = problems.gridworld("G... .... .... ...G", step=-1, target=0)
         sol = run(jaxdp.policy_evaluation, mdp, np.full((16, 4), 0.25), 1.0, trace=11)
@@ -241,6 +237,7 @@ class TestSilver:
         distances = "0 1 2 3 | 1 2 3 2 | 2 3 2 1 | 3 2 1 0"  # computed
         assert_figure(best.v, -table(distances), 1e-9, best)
 
+    @float32_only
     def test_shortest_path_on_slide_39(self):
         mdp = problems.gridworld("G... .... .... ....", step=-1, target=0)
         sol = run(jaxdp.value_iteration, mdp, 1.0, trace=7)
@@ -280,6 +277,7 @@ class TestSuttonAndBarto:
             printed = [7.24792480e-05, 7.08471239e-03, 0.250217438, 0.683960814, 0.837972371]
             assert_figure(best.v[np.array([1, 10, 51, 94, 99])], printed, 1e-5, best)
 
+    @float32_only
     def test_short_corridor(self):
         following = np.array([[0, 1], [2, 0], [1, 3], [3, 3]])
         mdp = jaxdp.MDP(np.eye(4)[following], -np.ones(4), terminal=[3])
@@ -288,7 +286,7 @@ class TestSuttonAndBarto:
             sol = jaxdp.evaluate(mdp, jnp.tile(jnp.array([1 - right, right]), (4, 1)), 1.0)
             return sol.v[0], sol
 
-        slope = jax.jit(jax.grad(start_value, has_aux=True))
+        slope = quick_jit(jax.grad(start_value, has_aux=True))
         for right, value, tolerance in [(0.59, -11.6, 0.06), (0.95, -44, 0.5), (0.05, -82, 0.5)]:
             sol = slope(right)[1].check()
             assert_figure(sol.v[0], value, tolerance, sol)
@@ -305,6 +303,7 @@ class TestSuttonAndBarto:
     ],
     ids=["4x4", "8x8"],
 )
+@float32_only
 def test_frozen_lake(layout, steps, chance, with_no_limit):
     """The optima noted in Gymnasium's registry; those with no time limit are computed."""
     walled = [row.ljust(8, "#") for row in [*layout.split(), *[""] * 8][:8]]  # compiles once

@@ -257,8 +257,8 @@ def shuffled_table(P, rewards, rng):
     return pd.DataFrame(dict(zip(names, columns, strict=True))).sample(frac=1, random_state=rng)
 
 
-@pytest.mark.parametrize("long_rows", [False, True])
-def test_a_batch_agrees_with_numpy(precision, long_rows):
+def random_batch(long_rows):
+    """A batch read from a file, its R, and its optimal action values at gamma .9."""
     rng = np.random.default_rng(0)
     B, S, A = 3, 80, 2
     P = rng.random((B, S, A, S))
@@ -274,10 +274,25 @@ def test_a_batch_agrees_with_numpy(precision, long_rows):
 
     mdp = read(shuffled_table(P, rewards, rng).to_csv(index=False))
     assert sum(leaf.size for leaf in jax.tree.leaves(mdp)) < P.size / 8
+    return mdp, R, q
+
+
+@pytest.mark.parametrize("long_rows", [False, True])
+def test_a_batch_agrees_with_numpy(precision, long_rows):
+    mdp, R, q = random_batch(long_rows)
+    found = jax.vmap(jaxdp.q_values, (0, 0, None))(mdp, q.max(-1), 0.9)
+    tolerance = 1e-5 if precision == "float32" else 1e-11
+    assert_allclose(mdp.R, R, rtol=0, atol=tolerance)
+    assert_allclose(found, q, rtol=0, atol=tolerance)
+
+
+def test_the_results_of_a_batch():
+    mdp, R, q = random_batch(long_rows=True)
+    v = q.max(-1)
     solution = jax.vmap(jaxdp.solve, (0, None))(mdp, 0.9).check()
     frame = jaxdp.to_frame(mdp, solution)
     assert frame.index.names == ["model", "state"]
-    assert frame.index.tolist() == [(b + 10, s + 1) for b, s in np.ndindex(B, S)]
+    assert frame.index.tolist() == [(b + 10, s + 1) for b, s in np.ndindex(v.shape)]
     assert_allclose(frame.value, v.ravel(), rtol=0, atol=solution.error_bound.max() + 1e-11)
     assert frame.action.tolist() == q.argmax(-1).ravel().tolist()
     assert len(jaxdp.to_frame(mdp, solution, per_action=True)) == np.isfinite(R).sum()

@@ -21,31 +21,26 @@ WORST = np.where(-np.inf < FAMILY.R, FAMILY.R, np.inf).argmin(-1)
 START = np.array([policy_values(*m, p, GAMMA) for m, p in zip(MODELS, WORST, strict=True)])
 
 
-def traces(solver, *batches, **options):
-    def run(mdp, *arguments):
-        return solver(mdp, *arguments, trace=ROWS, **options).trace
+def traces(solver, **arguments):
+    """Each model's trace, stacked. An array has a row for each model."""
 
-    return jax.device_get(jax.vmap(run)(FAMILY.mdp(), *batches))
+    def run(i):
+        own = {name: x[i] if np.ndim(x) else x for name, x in arguments.items()}
+        return solver(MDP(*MODELS[i]), gamma=GAMMA, trace=ROWS, **own).trace
+
+    return jax.tree.map(lambda *rows: np.stack(rows), *map(run, range(len(MODELS))))
 
 
 def swept(in_place=False):
-    def solver(mdp, v0, **options):
-        return jaxdp.value_iteration(mdp, GAMMA, v0=v0, in_place=in_place, **options)
-
-    return traces(solver, START)
+    return traces(jaxdp.value_iteration, v0=START, in_place=in_place)
 
 
 def truncated(sweeps, in_place=False):
-    def solver(mdp, v0, **options):
-        return jaxdp.truncated_policy_iteration(mdp, GAMMA, sweeps=sweeps, v0=v0, **options)
-
-    return traces(solver, START, in_place=in_place)
+    return traces(jaxdp.truncated_policy_iteration, v0=START, sweeps=sweeps, in_place=in_place)
 
 
 def improved():
-    return traces(
-        lambda mdp, v0, **options: jaxdp.policy_iteration(mdp, GAMMA, v0=v0, **options), START
-    )
+    return traces(jaxdp.policy_iteration, v0=START)
 
 
 def sweep(P, R, v, in_place=False):
@@ -105,7 +100,7 @@ def test_truncation_spans_value_and_policy_iteration(float64):
 @pytest.mark.parametrize("stochastic", [False, True])
 def test_policy_evaluation(stochastic):
     policies = families.random_policy(np.random.default_rng(0), FAMILY.R) if stochastic else WORST
-    trace = traces(jaxdp.policy_evaluation, policies, gamma=GAMMA)
+    trace = traces(jaxdp.policy_evaluation, policy=policies)
     for (P, R), policy, rows in zip(MODELS, policies, trace.v, strict=True):
         chain, rewards = chain_of(P, R, policy)
         terms = [np.linalg.matrix_power(GAMMA * chain, k) @ rewards for k in range(ROWS - 1)]

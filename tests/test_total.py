@@ -13,6 +13,7 @@ from tests.families import (
     Family,
     assert_within_bound,
     each,
+    in_precisions,
     masked,
     moves,
     no_faults,
@@ -110,7 +111,7 @@ def faults_in(family, exact, may_refuse, solutions):
             yield f"{name}: {outcome(sol)}, yet values are shown"
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
+@in_precisions("solver", SOLVERS, float64=["solve"])
 def test_right_or_rightly_refused(solver, precision):
     family = episodic()
     found = each(SOLVERS[solver], family.mdp(), gamma=1.0, max_iterations=50_000)
@@ -131,7 +132,7 @@ def test_any_first_policy_and_any_first_values_will_do():
     no_faults(list(faults_in(family, family.exact(), balanced(family), found)))
 
 
-def test_a_given_policy_is_evaluated_or_rightly_refused(precision):
+def test_a_given_policy_is_evaluated_or_rightly_refused():
     family, faults = episodic(), []
     policies = random_policy(np.random.default_rng(1), family.R)
     found = each(jaxdp.evaluate, family.mdp(), policies, gamma=1.0)
@@ -149,7 +150,7 @@ def test_a_given_policy_is_evaluated_or_rightly_refused(precision):
     no_faults(faults)
 
 
-@pytest.mark.parametrize("solver", ["solve", "value_iteration"])
+@in_precisions("solver", ["solve", "value_iteration"], float64=["solve"])
 def test_bounds_hold_for_stopped_runs(solver, precision):
     family, faults = episodic(), []
     for cap in (0, 1, 4):

@@ -7,7 +7,16 @@ import pytest
 
 import jaxdp
 from jaxdp import MDP, ConvergenceError, occupancy, stationary
-from tests.families import assert_close, assorted, moves, padded, random_mdp, random_policy
+from tests.families import (
+    assert_close,
+    assorted,
+    in_precisions,
+    moves,
+    padded,
+    quick_jit,
+    random_mdp,
+    random_policy,
+)
 from tests.oracles import chain_of, long_run
 
 FIRST = np.zeros(6, int)
@@ -21,7 +30,7 @@ def walks(shape):
     return family, policies, chains, rng.dirichlet(np.full(shape[0], 0.3), len(chains))
 
 
-@pytest.mark.parametrize("shape", [(5, 3, 3), (28, 2, 1)], ids=str)
+@in_precisions("shape", [(5, 3, 3), (28, 2, 1)], float64=[(28, 2, 1)])
 def test_occupancy(shape, precision):
     family, policies, chains, starts = walks(shape)
     for gamma in (0.0, 0.9, 0.999):
@@ -31,7 +40,7 @@ def test_occupancy(shape, precision):
         assert_close(found, visits[..., None] * policies, precision, factor=3)
 
 
-@pytest.mark.parametrize("shape", [(5, 3, 3), (28, 2, 1)], ids=str)
+@in_precisions("shape", [(5, 3, 3), (28, 2, 1)], float64=[(5, 3, 3)])
 def test_stationary_from_a_start(shape, precision):
     family, policies, chains, starts = walks(shape)
     found = jax.vmap(stationary)(family.mdp(), policies, starts)
@@ -62,7 +71,7 @@ def test_occupancy_is_the_gradient_of_the_start_value():
         sol = jaxdp.solve(MDP(P, R, terminal=[4]), 0.95, temperature=0.5)
         return (sol.v * start).sum(), sol.probs
 
-    slope, probs = jax.jit(jax.grad(value, has_aux=True))(R)
+    slope, probs = quick_jit(jax.grad(value, has_aux=True))(R)
     assert_close(slope, occupancy(MDP(P, R, terminal=[4]), probs, 0.95, start))
     assert not slope[4].any()
 
@@ -120,7 +129,7 @@ def test_first_and_second_derivatives(what, float64):
 
     def slopes(visits):
         slope = jax.grad(lambda x: (weights * visits(*x) ** 2).sum())
-        return jax.jit(lambda x: jax.jvp(slope, (x,), (direction,)))(x)
+        return quick_jit(lambda x: jax.jvp(slope, (x,), (direction,)))(x)
 
     assert_close(slopes(found), slopes(expected), "float64")
 
@@ -132,7 +141,7 @@ def test_a_failed_member_is_nan_and_leaves_a_shared_gradient_alone():
         visits = jax.vmap(lambda gamma: occupancy(MDP(P, R), FIRST, gamma, 0))(gammas)
         return (visits[0] * R).sum(), visits
 
-    slope, visits = jax.jit(jax.grad(total, has_aux=True))(P)
+    slope, visits = quick_jit(jax.grad(total, has_aux=True))(P)
     assert np.isnan(visits[1:]).all()
     walk = np.eye(3)[FIRST], 0.5, np.eye(6)[0], 50
     assert_close(slope, jax.grad(lambda P: (summed(P, *walk)[1] * R).sum())(P))
