@@ -29,6 +29,7 @@ from jaxdp.solvers.infinite import (
 from jaxdp.solvers.solution import Solution
 from jaxdp.solvers.steps import bellman, greedy, q_values
 
+__version__ = "0.1.0"
 __all__ = [
     "MDP",
     "ConvergenceError",

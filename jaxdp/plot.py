@@ -43,6 +43,8 @@ def grid(
         if policy is None:
             policy = values.optimal_actions if values.mixed is None else values.probs
         values = values.v
+        if values.shape == (cells.size + 1,) and values[-1] == 0:  # an importer's terminal state
+            values, policy = values[:-1], np.asarray(policy)[: cells.size]
     numbers = _on_cells(values, cells)
     weights = None if policy is None else _arrow_weights(policy, cells.size, arrows)
 

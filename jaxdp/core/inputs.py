@@ -17,7 +17,10 @@ MAX_BYTES = 16 << 30  # the largest table that is built on request
 def as_floats(values: Any, name: str) -> Array:
     """An array of float32 or float64, on the device."""
     if not isinstance(values, jax.Array) and is_concrete(values):
-        values = np.asarray(values)
+        try:
+            values = np.asarray(values)
+        except ValueError as error:
+            raise ValueError(f"{name} has rows of different lengths; pad them") from error
         if values.dtype.kind not in "biuf":
             raise ValueError(f"{name} must be an array of real numbers, not of {values.dtype}")
         if values.dtype.kind != "f":

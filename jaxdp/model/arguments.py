@@ -40,6 +40,7 @@ def model_fields(
     """The constructor's arguments as arrays of one precision, with their shapes checked."""
     given, P = P, as_transitions(P, "P")
     batch, S, A = P.layout()
+    R = R if is_concrete(R) else as_floats(R, "R")
     if not batch and isinstance(P, Dense) and np.shape(R) == P.P.shape:
         if is_concrete(given, R):  # on the host, where large terms cancel in float64
             R, _ = mean_reward(np.asarray(given, float), np.asarray(R, float), np)
@@ -51,7 +52,9 @@ def model_fields(
     if not batch and R.shape == (S,):
         R = jnp.broadcast_to(R[:, None], (S, A))
     if R.shape != (*batch, S, A):
-        hint = "if P is laid out as [a, s, s'], use jaxdp.from_arrays(P, R, layout='ass')"
+        hint = "it holds the expected reward of each state and action"
+        if isinstance(P, Dense) and R.shape[-2:] in ((A, S), (A, A)):
+            hint = "if P is laid out as [a, s, s'], use jaxdp.from_arrays(P, R, layout='ass')"
         if R.shape == (*batch, A, S):
             hint = "it looks transposed, or " + hint
         if R.shape[-2:] == (S, A):
@@ -70,6 +73,7 @@ def model_fields(
             bool
         )
     if start is not None:
+        start = np.arange(S) == start if isinstance(start, int) and 0 <= start < S else start
         start = _broadcast(as_floats(start, "start"), R.shape[:-1], 1, "start")
     if reward_error is not None:
         used = jnp.isfinite(R) & jnp.isfinite(reward_error)
@@ -104,6 +108,7 @@ def mean_reward(p: Any, rewards: Any, xp: Any = jnp) -> tuple[Any, Any]:
 
 def _terminal_flags(terminal: Any, S: int) -> Any:
     """Bool flags, from flags or from state numbers."""
+    terminal = sorted(terminal) if isinstance(terminal, set) else terminal
     flags = np.asarray(terminal) if is_concrete(terminal) else jnp.asarray(terminal)
     if flags.dtype == bool:
         return flags

@@ -105,6 +105,8 @@ def as_policy(policy: Any, S: int, A: int, steps: int | None = None) -> Array:
     raise ValueError(
         f"policy must be {S} integer actions or [{S}, {A}] probabilities{varying}, "
         f"not {policy.dtype}{list(policy.shape)}"
+        + "; importers may add a terminal state at the end, which needs a row too"
+        * (policy.shape[:1] == (S - 1,))
     )
 
 
@@ -150,6 +152,8 @@ def policy_checks(policy: Array, R: Array, terminal: Array | None) -> list[Check
 
 def as_start(start: Any, S: int) -> Array:
     """One state's number, or a probability for each state."""
+    if start is None or isinstance(start, str):
+        raise ValueError(f"start must be a state's number or {S} probabilities, not {start!r}")
     if np.shape(start) == ():
         return as_indices(start, "start")
     if np.shape(start) != (S,):
@@ -182,11 +186,11 @@ def start_checks(start: Array, S: int) -> list[Check]:
 
 def as_values(values: Any, S: int, name: str) -> Array:
     """A value for each state; one number stands for all."""
-    if np.shape(values) not in ((), (S,)):
+    values = as_floats(values, name)
+    if values.shape not in ((), (S,)):
         raise ValueError(
             f"{name} must have one value for each of {S} states, not {np.shape(values)}"
         )
-    values = as_floats(values, name)
     return values if values.ndim else jnp.full(S, values)
 
 

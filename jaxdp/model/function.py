@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,7 +53,7 @@ class Grid(Tree):
         if entries.shape[-1:] != lengths.shape or not jnp.issubdtype(point.dtype, jnp.integer):
             raise ValueError(
                 f"a point of the grid {self.shape} must be {len(lengths)} integers, "
-                f"not {point.dtype}{list(point.shape)}"
+                f"not {point.dtype}{list(point.shape)}; a step returns (next state, reward)"
             )
         index, inside = jnp.int32(0), jnp.bool_(True)
         for i, length in enumerate(lengths.tolist()):
@@ -64,8 +64,8 @@ class Grid(Tree):
 
 def from_function(
     step: Callable[[Array, Array, Any], tuple[Any, ArrayLike]],
-    states: int | Sequence[int],
-    actions: int | Sequence[int],
+    states: int | tuple[int, ...],
+    actions: int | tuple[int, ...],
     events: Any,
     probabilities: ArrayLike | Callable[[Array, Array], ArrayLike],
     *,
@@ -88,6 +88,10 @@ def from_function(
     """
     state_grid, action_grid = _grid(states, "states"), _grid(actions, "actions")
     events = jnp.asarray(events)
+    if events.ndim == 0:
+        raise ValueError(f"events must list the events, as np.arange({events}) does")
+    if not all(f is None or callable(f) for f in (allowed, terminal)):
+        raise TypeError("allowed and terminal must be functions, such as lambda state: state == 0")
     shape = state_grid.size, action_grid.size, len(events)
     refuse_oversize(
         "the table of rewards", shape[:2], jnp.result_type(float).itemsize, "use a smaller grid"
@@ -130,8 +134,13 @@ def _evaluate(program: Any, state: Array, action: Array, *parameters: Array) -> 
     return tuple(jax.core.eval_jaxpr(program, parameters, state, action))
 
 
-def _grid(shape: int | Sequence[int], name: str) -> Grid:
+def _grid(shape: int | tuple[int, ...], name: str) -> Grid:
     lengths = np.asarray(shape)
+    if not isinstance(shape, tuple) and lengths.ndim:
+        raise ValueError(
+            f"{name} is a count, or a tuple of counts for vectors, not a list of values; "
+            "number them from 0, and look the values up in the step function"
+        )
     if lengths.ndim > 1 or lengths.dtype.kind not in "iu" or not lengths.size or lengths.min() < 1:
         raise ValueError(f"{name} must be a positive int or a tuple of them, not {shape!r}")
     grid = Grid(tuple(lengths.tolist()) if lengths.ndim else int(lengths))

@@ -31,7 +31,7 @@ class MDP(Tree):
         P: `P[s, a, s']`, or a `Sparse` or `Exogenous` in its place. Leading axes are batch axes.
         R: Rewards `R[s, a]`, which are maximised; -inf forbids an action. One model may also
             have `R[s]`, or with a dense P, `R[s, a, s']`.
-        mask: Bool `[S, A]`; false forbids an action. It is folded into `.R`.
+        mask: Bool `[S, A]`; false forbids an action. It is folded into `.R`, as -inf.
         terminal: Bool `[S]`, or state numbers. These states are worth 0, whatever their rows say.
         start: A start distribution `[S]`, kept for the caller's use.
         reward_error: For rewards that were computed: their error `[S, A]`, in units of roundoff.
@@ -77,7 +77,9 @@ class MDP(Tree):
         """The form that solvers take."""
         if "_model" in vars(self):
             return vars(self)["_model"]
-        if self.R.ndim != 2:
+        if self.R.ndim < 2:
+            raise ValueError("vmap mapped over the states of one model; give it in_axes=None")
+        if self.R.ndim > 2:
             raise ValueError(
                 f"this MDP is a batch of shape {self.R.shape[:-2]}; map over it, as in "
                 "jax.vmap(jaxdp.solve, (0, None))(mdp, gamma)"

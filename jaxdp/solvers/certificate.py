@@ -137,7 +137,7 @@ def _enclosed(
     goal = jnp.clip(limits.tolerance(size), u * size, default_tolerance(dtype) * size)
     margin = jnp.maximum(goal * thinness, 4 * problem.noise(goal, goal))
     margin = jnp.where(problem.is_total, margin, 0)
-    tol = jnp.where(problem.is_total, margin * GUESSED_HORIZON, goal / jnp.where(first, 3, 16))
+    tol = jnp.where(problem.is_total, margin * GUESSED_HORIZON, goal / jnp.where(first, 1.5, 16))
     inner = Limits(tol, jnp.maximum(limits.max_iterations, 10**6), jnp.int32(0))
 
     # Compiling the iterative solvers again would usually take longer than direct solves do.

@@ -109,10 +109,9 @@ def _solve(job: Induction) -> Solution:
     ok = status == 0
     v, q, mixed = spoiled(nan_derivatives(values, ok), ok)
     bound = jnp.where(ok | (status == Status.PRECISION), bound, jnp.inf)
+    loss = 4 * bound + (0 if job.stages.policy is None else jnp.inf)
     iterations = jnp.int32(job.stages.steps)
-    return Solution(
-        v, q, jnp.where(ok, policy, -1), bound, 4 * bound, status, iterations, mixed=mixed
-    )
+    return Solution(v, q, jnp.where(ok, policy, -1), bound, loss, status, iterations, mixed=mixed)
 
 
 @jax.custom_jvp

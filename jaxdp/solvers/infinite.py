@@ -125,7 +125,7 @@ def _run(
 ) -> Solution:
     if unknown := options.keys() - Options.__optional_keys__:
         known = ", ".join(sorted(Options.__optional_keys__))
-        raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+        raise TypeError(f"unknown option {min(unknown)!r}; the common options are {known}")
     model = model_of(mdp)
     S, A = model.rewards.shape
     tol: Any = options.get("tol")

@@ -146,7 +146,7 @@ def _refine(system: System, b: Array, needed: Array) -> tuple[Array, Array]:
         return state.left <= jnp.maximum(rounding, default_tolerance(b.dtype) / 16 * start)
 
     def aim(state: _Refinement) -> Array:
-        return max(4 * u, 1e-14) * size(state.x)
+        return max(u / 4 if system.is_average else 4 * u, 1e-14) * size(state.x)
 
     def going(state: _Refinement) -> Array:
         patience = jnp.where(passable(state), 1, 12)

@@ -172,7 +172,7 @@ def _report(request: Request, whole: Problem, problem: Problem, found: Found) ->
         q,
         jnp.where(shown, policy, -1),
         found.bound,
-        found.loss,
+        found.loss if request.policy is None else jnp.full_like(found.loss, jnp.inf),
         found.status,
         found.iterations,
         trace,

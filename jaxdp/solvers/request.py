@@ -64,7 +64,8 @@ class Scalars(Tree):
         """The model's Bellman equation, in the model's precision."""
         gamma = jnp.asarray(self.gamma, float)
         delta = lax.stop_gradient(1 - gamma) if self.delta is None else self.delta
-        error = jnp.where(delta > 0, self.was_rounded * roundoff(jnp.float32) / 2, 0)
+        # Beside a float64 model, a float32 gamma is taken as it is.
+        error = jnp.where(delta > 0, self.was_rounded * roundoff(model.rewards.dtype) / 2, 0)
         *discount, temperature = jax.tree.map(
             lambda x: lax.convert_element_type(x, model.rewards.dtype),
             (gamma, delta, error, self.temperature),

@@ -28,7 +28,8 @@ class Solution(Tree):
         q: The action values `[S, A]`; -inf for a forbidden action.
         policy: An action for each state (with probabilities, the likeliest); -1 after a failure.
         error_bound: Bounds max|v - v*|, rounding included; for average reward, |gain - gain*|.
-        loss_bound: Bounds how much less than v* the policy earns, from any state.
+        loss_bound: Bounds how much less than v* the policy earns, from any state; inf for
+            a policy that was only evaluated.
         status: A `Status`; 0 is success.
         iterations: How many iterations the method made.
         trace: The first iterates, if `trace=` asked for them.
@@ -120,5 +121,5 @@ class Solution(Tree):
         for name in ("gain", "v", "policy"):
             if (array := getattr(self, name)) is not None:
                 text = np.array2string(np.asarray(array), 200, 4, True, threshold=8, edgeitems=3)
-                parts.append(f"{name}={text if array.ndim < 2 else list(array.shape)}")
+                parts.append(f"{name}={text}" if array.ndim < 2 else f"{name}.shape={array.shape}")
         return f"Solution({', '.join(parts)})"
