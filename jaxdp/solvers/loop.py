@@ -77,7 +77,9 @@ def iterate(
         return reach(point, standing, memory)
 
     run = reach(
-        point, Standing.before_start(status, point.gain), method.first_memory(problem, point)
+        point,
+        Standing.before_start(status, point.gain, limits.resumed),
+        method.first_memory(problem, point),
     )
     run = varying(run, (problem, limits))
     if not limits.trace:

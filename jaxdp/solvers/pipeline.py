@@ -44,6 +44,7 @@ class Request(Tree):
     trace: int = static(default=0)
     progress: bool = static(default=False)
     average: bool = static(default=False)
+    resumed: bool = static(default=False)
 
     @property
     def may_be_total(self) -> bool:
@@ -92,6 +93,7 @@ def _resumed(request: Request, rough: Solution) -> Request:
         max_iterations=math.inf,
         watch=0.0,
         trace=0,
+        resumed=True,
     )
 
 
@@ -114,14 +116,8 @@ def _solve(request: Request, thorough: bool) -> tuple[Solution, Array]:
     )
     cap = jnp.minimum(jnp.asarray(request.max_iterations, float), 2.0**30).astype(jnp.int32)
     watch = jnp.asarray(request.watch).astype(jnp.int32)
-    limits = Limits(
-        jnp.asarray(request.tol, dtype),
-        cap,
-        watch,
-        jnp.zeros((), dtype),
-        request.trace,
-        request.progress,
-    )
+    tol, shown = jnp.asarray(request.tol, dtype), (request.trace, request.progress)
+    limits = Limits(tol, cap, watch, jnp.zeros_like(tol), *shown, request.resumed)
     policy0 = None if request.policy0 is None else effective(request.policy0, model)
     v0 = request.v0
     if v0 is not None:

@@ -24,6 +24,7 @@ class Limits(Tree):
         watch: Before this iteration only the iterate itself counts, not an estimate made from it.
         least_size: An answer smaller than this counts as this large. From a warm start, values
             that should be 0 only ever get nearer to it.
+        resumed: Whether the start is where an earlier run stalled.
     """
 
     tol: Array
@@ -32,6 +33,7 @@ class Limits(Tree):
     least_size: Array | float = 0.0
     trace: int = static(default=0)
     progress: bool = static(default=False)
+    resumed: bool = static(default=False)
 
     def tolerance(self, size: Array) -> Array:
         """The bound to reach, for an answer of this size."""
@@ -66,10 +68,10 @@ class Standing(NamedTuple):
     status: Array
 
     @classmethod
-    def before_start(cls, status: Array, like: Array) -> "Standing":
+    def before_start(cls, status: Array, like: Array, flat: bool) -> "Standing":
         """The standing from which the first point is judged."""
-        no = jnp.bool_(False)
-        return cls(jnp.int32(-1), jnp.full_like(like, jnp.inf), jnp.int32(0), no, no, status)
+        record, zero = jnp.full_like(like, jnp.inf), jnp.int32(0)
+        return cls(zero - 1, record, zero, jnp.bool_(flat), jnp.bool_(False), status)
 
 
 def judge(
