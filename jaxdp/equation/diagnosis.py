@@ -1,7 +1,7 @@
 """Recognising, from a guess that won't converge, that the problem has no answer."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.arrays import extremes, lookup
 from jaxdp.core.rounding import roundoff
@@ -38,9 +38,16 @@ def diagnose(problem: Problem, point: Point, needed: Array, patience: Array) -> 
 
     # Every gain lies within the residuals, and within the rewards.
     least, most = extremes(weigh(R, policy, problem.temperature) - point.gain)
-    middle = jnp.maximum(point.low, least) / 2 + jnp.minimum(point.high, most) / 2
-    rich = closed_part(policy_leaks, point.residual > middle + point.noise, needed, patience)
-    poor = closed_part(
-        any_action_leaks, point.residual < middle - point.noise, needed & rich.any(), patience
-    )
-    return status_if(needed & rich.any() & poor.any(), Status.GAIN_VARIES)
+    low, high = jnp.maximum(point.low, least), jnp.minimum(point.high, most)
+
+    def separates(share: Array) -> Array:
+        """Whether the policy can stay above a line, while some states can't get up to it."""
+        line = low + share * (high - low)
+        rich = closed_part(
+            policy_leaks, point.residual > line + point.noise, needed, patience
+        ).any()
+        below = rich & (point.residual < line - point.noise)
+        return rich & closed_part(any_action_leaks, below, needed, patience).any()
+
+    found = lax.map(separates, jnp.array([0.1, 0.5, 0.9], R.dtype))
+    return status_if(needed & found, Status.GAIN_VARIES)

@@ -30,7 +30,8 @@ from jaxdp.solvers.stopping import Limits
 
 ROUNDS = 5
 THINNING = 1e-3  # of the margin per step, each time that it proves too wide
-LENIENCY = 10  # the default tolerance stretches this far where rounding allows no better
+NEAR_ENOUGH = 2  # the default tolerance stretches this far to save two more solves
+LENIENCY = 10  # and this far where rounding allows no better
 
 
 class Answer(NamedTuple):
@@ -88,7 +89,7 @@ def verdict(problem: Problem, answer: Answer, limits: Limits) -> Array:
 
 def is_rough(answer: Answer, limits: Limits) -> Array:
     """Whether `sharpen` has work to do."""
-    return (answer.status == 0) & ~(answer.bound <= limits.tolerance(answer.size))
+    return (answer.status == 0) & ~(answer.bound <= limits.tolerance(NEAR_ENOUGH * answer.size))
 
 
 class _Round(NamedTuple):

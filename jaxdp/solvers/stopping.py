@@ -63,6 +63,7 @@ class Standing(NamedTuple):
     iterations: Array
     record: Array
     idle: Array
+    noise: Array
     flat: Array
     running: Array
     status: Array
@@ -71,7 +72,7 @@ class Standing(NamedTuple):
     def before_start(cls, status: Array, like: Array, flat: bool) -> "Standing":
         """The standing from which the first point is judged."""
         record, zero = jnp.full_like(like, jnp.inf), jnp.int32(0)
-        return cls(zero - 1, record, zero, jnp.bool_(flat), jnp.bool_(False), status)
+        return cls(zero - 1, record, zero, record, jnp.bool_(flat), jnp.bool_(False), status)
 
 
 def judge(
@@ -103,6 +104,7 @@ def judge(
     if problem.ending is not None or problem.is_average:
         if problem.is_average:  # look early: the values may grow so fast that rounding hides why
             due = (spread > before.record / 2) & ((count <= 8) | _is_power_of_two(count))
+            due |= (count > 8) & (point.noise > 4 * before.noise)
         else:
             due = (idle >= 2) & _is_power_of_two(idle)
         due = (due | (stalled & (idle > 0))) & ~watched & ~arrived & (problem.discount.delta == 0)
@@ -118,7 +120,13 @@ def judge(
     if limits.progress:
         progress.show(count, guess, tolerance, running)
     return Standing(
-        count, jnp.where(progressed, measure, before.record), idle, flat, running, status
+        count,
+        jnp.where(progressed, measure, before.record),
+        idle,
+        point.noise,
+        flat,
+        running,
+        status,
     )
 
 
