@@ -167,5 +167,5 @@ def test_a_model_is_an_immutable_pytree():
         mdp.R = R
     assert_close(jax.tree.leaves(mdp), [P, np.where(R > 0.1, R, -np.inf)])
     np.testing.assert_array_equal(mdp.mask, R > 0.1)
-    assert_close(mdp.replace(R=2 * R).R, 2 * R)
+    assert_close(mdp.replace(R=2 * R).R, np.where(R > 0.1, 2 * R, -np.inf))
     assert (mdp.num_states, mdp.num_actions) == (6, 3)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.arrays import extremes, lookup, scrambled, stored
+from jaxdp.core.arrays import extremes, lookup, pick, scrambled, stored
 from jaxdp.core.control import select, when
 from jaxdp.core.rounding import in_units
 from jaxdp.core.tree import Tree, static
@@ -113,7 +113,7 @@ class Point(Tree):
     Attributes:
         future: `P.expect(w)`, where that is costly; else None.
         decision: The greedy decision.
-        top_value: The best action's value, less the gain.
+        top_value, top_policy: The best value, less the gain, and what attains it.
         residual: The decision's value, less w and the gain.
         low, high: The extremes of the best value, less w and the gain.
         bottom, top: The extremes of w.
@@ -125,6 +125,7 @@ class Point(Tree):
     future: Array | None
     decision: Decision
     top_value: Array
+    top_policy: Array | None
     residual: Array
     low: Array
     high: Array
@@ -148,12 +149,15 @@ class Point(Tree):
     def settled(self, problem: Problem, slack: Array, current: Decision | None = None) -> "Point":
         """The same guess, with ties to within `slack` left as they are, or given to the first."""
         q = self.q(problem)
-        if problem.temperature is not None:
+        if self.top_policy is None:  # a soft maximum has no ties
             policy = choose(q, problem.temperature)[1]
             return self.following(problem, self.decision.replace(policy=policy))
+        good_enough = self.top_value - slack
         actions = break_ties(
-            q, self.top_value - slack, None if current is None else as_actions(current.policy)
+            q, good_enough, None if current is None else as_actions(current.policy)
         )
+        # Computed again, q may round differently, and then even the best may not seem good enough.
+        actions = jnp.where(pick(q, actions) >= good_enough, actions, self.top_policy)
         decision = self.decision.replace(policy=actions)
         if current is not None and current.source is not None:
             # Near-ties between exits must not close a loop, so these too stay as they are.
@@ -198,8 +202,11 @@ def back_up(problem: Problem, w: Array | None, gain: Array) -> Point:
         watched = [jnp.where(ending.doomed, 0, x) for x in watched]
     low, high, bottom, top = extremes(*watched)
     noise = problem.noise(jnp.maximum(-bottom, top), jnp.maximum(-low, high) + abs(gain))
+    top_policy = policy if problem.temperature is None else None
     kept = future if problem.P.is_costly else None
-    return Point(w, gain, kept, decision, top_value, residual, low, high, bottom, top, noise)
+    return Point(
+        w, gain, kept, decision, top_value, top_policy, residual, low, high, bottom, top, noise
+    )
 
 
 def level_within(problem: Problem, w: Array) -> Array:

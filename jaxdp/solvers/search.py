@@ -9,6 +9,7 @@ from jax import Array
 from jaxdp.core.arrays import magnitude
 from jaxdp.core.batching import in_chunks
 from jaxdp.core.kernel import is_tiny
+from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Status
 from jaxdp.core.tree import Tree, static
 from jaxdp.equation.bounds import enclose
@@ -74,7 +75,12 @@ def search(task: Task) -> Found:
 def _search(task: Task) -> Found:
     problem = task.problem.replace(P=task.problem.P.compact())
     if not problem.is_average:
-        problem = problem.replace(resolution=resolution(problem.R))
+        finest = resolution(problem.R)
+        problem = problem.replace(resolution=finest)
+        negligible = jnp.where(finest < jnp.inf, roundoff(finest.dtype) * finest, 0)
+        task = task.replace(
+            limits=task.limits.replace(least_size=task.limits.least_size + negligible)
+        )
     if task.total:
         return _search_episodes(problem, task)
     run, trace = _run(problem, task)

@@ -22,8 +22,8 @@ class Limits(Tree):
     Attributes:
         tol: The bound to reach; negative for the default.
         watch: Before this iteration only the iterate itself counts, not an estimate made from it.
-        least_size: An answer smaller than this counts as this large. From a warm start, values
-            that should be 0 only ever get nearer to it.
+        least_size: An answer smaller than this counts as this large. Values that should be 0
+            may only ever get nearer to it.
         resumed: Whether the start is where an earlier run stalled.
     """
 
