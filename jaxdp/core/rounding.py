@@ -27,6 +27,11 @@ def mean_error(terms: int) -> float:
     return min(2 * terms, 3 * math.sqrt(terms))
 
 
+def serial_error(terms: int) -> float:
+    """What summing term by term may add to `mean_error`: equal terms all round the same way."""
+    return max(terms / 2 - mean_error(terms) / 2, 0)
+
+
 def default_tolerance(dtype: DTypeLike) -> float:
     """The error asked for by default, relative to the size of the answer."""
     return math.sqrt(jnp.finfo(dtype).eps)

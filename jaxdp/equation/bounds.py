@@ -17,7 +17,8 @@ class Enclosure(Tree):
 
     Attributes:
         bound: Bounds the error of the values (for average reward, of the gain); may be inf.
-        guess: The bound, or where that is inf a guess at it, to know when to stop.
+        guess: What more iterations can bring down, to know when to stop; finite where the bound
+            is not.
         spread: The residual that no choice of gain removes.
         size: The size of the answer.
         detail: The spread as `jaxdp.equation.detail` counts it.
@@ -34,15 +35,19 @@ class Enclosure(Tree):
 def enclose(problem: Problem, point: Point) -> Enclosure:
     """The bound from a point's residuals."""
     if problem.is_average:
-        return _average(point)
+        return _average(problem, point)
     low, high = (
         (point.low, point.high) if problem.resolution is None else own_extremes(problem, point)
     )
     discounted = _discounted(problem, point, low, high)
     if problem.ending is None:
         return discounted
-    total = _total(problem.ending.cost, point, jnp.maximum(-low, high))
+    total = _total(problem, problem.ending.cost, point, jnp.maximum(-low, high))
     return select(jnp.asarray(problem.is_total), total, discounted)
+
+
+def _drift(problem: Problem, point: Point) -> Array:
+    return problem.drift(jnp.maximum(-point.bottom, point.top))
 
 
 def _discounted(problem: Problem, point: Point, low: Array, high: Array) -> Enclosure:
@@ -54,24 +59,27 @@ def _discounted(problem: Problem, point: Point, low: Array, high: Array) -> Encl
     size = jnp.maximum(jnp.abs(point.bottom + level), jnp.abs(point.top + level))
     per_step = spread + point.noise + discount.error * size
     margin = discount.delta - discount.error
-    bound = jnp.where(margin > 0, per_step / margin, jnp.inf) + 2 * roundoff(size.dtype) * size
-    return Enclosure(gain, bound, bound, spread, size, high / 2 - low / 2)
+    horizon = jnp.where(margin > 0, 1 / margin, jnp.inf)
+    guess = jnp.where(margin > 0, per_step * horizon, jnp.inf) + 2 * roundoff(size.dtype) * size
+    bound = guess + jnp.where(margin > 0, _drift(problem, point) * horizon, 0)
+    return Enclosure(gain, bound, guess, spread, size, high / 2 - low / 2)
 
 
-def _average(point: Point) -> Enclosure:
+def _average(problem: Problem, point: Point) -> Enclosure:
     """Odoni: the gain lies between the least and the greatest entry of Tw - w."""
     gain, spread = point.gain + (point.low / 2 + point.high / 2), point.high / 2 - point.low / 2
-    bound = spread + point.noise
-    return Enclosure(gain, bound, bound, spread, abs(gain), spread)
+    guess = spread + point.noise
+    return Enclosure(gain, guess + _drift(problem, point), guess, spread, abs(gain), spread)
 
 
-def _total(cost: Array, point: Point, detail: Array) -> Enclosure:
+def _total(problem: Problem, cost: Array, point: Point, detail: Array) -> Enclosure:
     """If every step costs c, an episode from a state worth v lasts at most |v| / c steps."""
     spread, size = jnp.maximum(-point.low, point.high), jnp.maximum(-point.bottom, point.top)
     per_step = spread + point.noise
-    known = cost > 4 * per_step
-    bound = jnp.where(known, per_step * (size / (cost - 2 * per_step) + 2), jnp.inf)
-    guess = jnp.where(known, bound, per_step * GUESSED_HORIZON)
+    worst = per_step + _drift(problem, point)
+    known, horizon = cost > 4 * worst, size / (cost - 2 * worst) + 2
+    bound = jnp.where(known, worst * horizon, jnp.inf)
+    guess = per_step * jnp.where(known, horizon, GUESSED_HORIZON)
     return Enclosure(point.gain, bound, guess, spread, size, detail)
 
 

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxdp.core.arrays import extremes, lookup, pick, scrambled, stored
 from jaxdp.core.control import select, when
-from jaxdp.core.rounding import in_units
+from jaxdp.core.rounding import in_units, serial_error
 from jaxdp.core.tree import Tree, static
 from jaxdp.equation.choice import as_actions, break_ties, choice_error, choose, weigh
 from jaxdp.equation.graph import may_enter
@@ -94,6 +94,10 @@ class Problem(Tree):
         if self.reward_error is not None:
             roundoffs += self.reward_error.max()
         return in_units(roundoffs)
+
+    def drift(self, size: Array) -> Array:
+        """What bounds add to the noise, since a library may sum a dense row's terms one by one."""
+        return in_units(size * (serial_error(len(self.R)) if self.P.is_dense else 0))
 
     def follow(self, policy: Array, temperature: Array | None) -> "Problem":
         """The equation of one policy, as a problem with one action and the same values."""

@@ -75,7 +75,8 @@ def _doubling(system: System, following: Array, b: Array) -> Array:
     """Sum a deterministic chain's rewards over 1, 2, 4, ... steps, by squaring its map."""
     if system.source is not None:
         following = lookup(following, system.source)
-    gamma = jnp.minimum(system.gamma, 1 - 4 * roundoff(b.dtype))
+    # Nearer to 1, the level that `pull` takes out would drown the rest in rounding.
+    gamma = jnp.minimum(system.gamma, 1 - (256 if system.is_average else 4) * roundoff(b.dtype))
     own = jnp.where(system.moving, 1, system.scale)
     # Sherman and Morrison's formula puts the term in `pull` back.
     share = system.pull / (1 - gamma + system.pull)

@@ -173,7 +173,9 @@ def _induct(job: Induction) -> Any:
         shift = jnp.clip(0, bottom, top)
         reach = jnp.maximum(-bottom, top)
         error = lax.stop_gradient(
-            problem.noise(size, reach + size) + discount.error * (abs(level) + size)
+            problem.noise(size, reach + size)
+            + problem.drift(size)
+            + discount.error * (abs(level) + size)
         )
         full = jnp.maximum(abs(bottom + level), abs(top + level))
         state = value - shift, level + shift, jnp.maximum(shift - bottom, top - shift)

@@ -145,11 +145,15 @@ def _refine(system: System, b: Array, needed: Array) -> tuple[Array, Array]:
         rounding = 8 * (system.chain.error + 4) * u * size(state.x)
         return state.left <= jnp.maximum(rounding, default_tolerance(b.dtype) / 16 * start)
 
+    def near_floor(state: _Refinement) -> Array:
+        # Without a discount, the error is the residual times a mixing time that may be long.
+        return state.left <= 4 * u * size(state.x) if system.is_average else passable(state)
+
     def aim(state: _Refinement) -> Array:
         return max(u / 4 if system.is_average else 4 * u, 1e-14) * size(state.x)
 
     def going(state: _Refinement) -> Array:
-        patience = jnp.where(passable(state), 1, 12)
+        patience = jnp.where(near_floor(state), 1, jnp.where(passable(state), 4, 12))
         return needed & (state.left > aim(state)) & (state.idle < patience)
 
     def improve(state: _Refinement) -> _Refinement:
@@ -157,10 +161,11 @@ def _refine(system: System, b: Array, needed: Array) -> tuple[Array, Array]:
         x = state.x + step.x
         residual = system.residual(x, b)
         left = system.norm(residual)
-        progress = left < jnp.where(passable(state), 0.5, 0.99) * state.left
+        progress = left < jnp.where(passable(state), 0.7, 0.99) * state.left
         misled = step.left < left / 16  # float32 can't see this system's slow modes
         means = jnp.where(misled & ~progress, jnp.int32(Means.DIRECT), step.means)
-        effort = Effort(jnp.minimum(2 * state.effort.budget, MOST_BUDGET), means)
+        most = jnp.where(passable(state), MOST_BUDGET // 16, MOST_BUDGET)
+        effort = Effort(jnp.minimum(2 * state.effort.budget, most), means)
         return _Refinement(x, residual, left, effort, jnp.where(progress, 0, state.idle + 1))
 
     first = Effort(jnp.int32(256), jnp.int32(Means.ANY))
@@ -171,6 +176,7 @@ def _refine(system: System, b: Array, needed: Array) -> tuple[Array, Array]:
         # See what noise the size of rounding does to the solution.
         noise = u * state.x * (scrambled(len(b)).astype(b.dtype) / 32768 - 1)
         target = jnp.where(needed & trusted, system.norm(noise) / 1000, jnp.inf)
-        effect = approximate(system, noise, target, state.effort).x
+        effort = state.effort._replace(budget=jnp.minimum(state.effort.budget, MOST_BUDGET // 16))
+        effect = approximate(system, noise, target, effort).x
         trusted &= system.norm(effect) <= WORST_ERROR / 4 * system.norm(state.x)
     return state.x, trusted
