@@ -146,8 +146,9 @@ def _refine(system: System, b: Array, needed: Array) -> tuple[Array, Array]:
         return state.left <= jnp.maximum(rounding, default_tolerance(b.dtype) / 16 * start)
 
     def near_floor(state: _Refinement) -> Array:
-        # Without a discount, the error is the residual times a mixing time that may be long.
-        return state.left <= 4 * u * size(state.x) if system.is_average else passable(state)
+        # The error is the residual times the horizon, so merely passable is no place to stop.
+        roundoffs = 4 if system.is_average else 4 + system.chain.error / 2
+        return state.left <= roundoffs * u * size(state.x)
 
     def aim(state: _Refinement) -> Array:
         return max(u / 4 if system.is_average else 4 * u, 1e-14) * size(state.x)
