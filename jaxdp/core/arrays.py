@@ -18,8 +18,17 @@ BLOCK = 64  # long sums go in blocks of this many terms, which keeps their round
 
 
 def contract(subscripts: str, *operands: Array) -> Array:
-    """`einsum` in full precision: a GPU would otherwise round float32 operands to ten bits."""
-    return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
+    """`einsum` in full precision.
+
+    A GPU rounds float32 operands to ten bits unless it is asked not to. A CPU never does, and
+    there the request selects a product that is several times slower.
+    """
+    product = functools.partial(jnp.einsum, subscripts)
+    return lax.platform_dependent(
+        *operands,
+        cpu=functools.partial(product, precision=lax.Precision.DEFAULT),
+        default=functools.partial(product, precision=lax.Precision.HIGHEST),
+    )
 
 
 def lookup(values: Array, index: Array) -> Array:
