@@ -6,6 +6,7 @@ from jaxdp.analysis.simulation import Trajectory, simulate
 from jaxdp.analysis.stationary import stationary
 from jaxdp.core.status import ConvergenceError, Status
 from jaxdp.devices import split_batch, split_states
+from jaxdp.driver.solution import Solution
 from jaxdp.io.arrays import from_arrays
 from jaxdp.io.environments import from_gymnasium
 from jaxdp.io.files import read_csv
@@ -26,7 +27,6 @@ from jaxdp.solvers.infinite import (
     truncated_policy_iteration,
     value_iteration,
 )
-from jaxdp.solvers.solution import Solution
 from jaxdp.solvers.steps import bellman, greedy, q_values
 
 __version__ = "0.1.0"

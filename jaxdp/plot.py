@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from jaxdp.core.optional import require
+from jaxdp.driver.solution import Solution
 from jaxdp.problems.grids import MOVES, read_map
-from jaxdp.solvers.solution import Solution
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

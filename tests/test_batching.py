@@ -9,7 +9,7 @@ import pytest
 
 import jaxdp
 from jaxdp import MDP, ConvergenceError, Status
-from jaxdp.core import batching
+from jaxdp.xla import thresholds
 from tests.families import assert_close, assert_within_bound, each, members, quick_jit, random_mdp
 from tests.oracles import Exact
 
@@ -29,7 +29,7 @@ def assert_same(sol, other):
 @pytest.mark.parametrize(("count", "device"), [(9001, "CPU"), (9002, "GPU")])
 def test_a_bad_member_of_thousands_fails_alone_and_at_once(count, device, monkeypatch):
     # Compiled programs are kept by shape, so each way of chunking has a shape of its own.
-    monkeypatch.setattr(batching, "CPU_CHUNK_BYTES", getattr(batching, f"{device}_CHUNK_BYTES"))
+    monkeypatch.setattr(thresholds, "CPU_CHUNK_BYTES", getattr(thresholds, f"{device}_CHUNK_BYTES"))
     rng = np.random.default_rng(0)
     Ps, Rs = rng.dirichlet(np.ones(6), (count, 6, 3)), rng.random((count, 6, 3))
     gammas = np.full(count, 0.9)
@@ -163,7 +163,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_program_for_cuda_has_no_callback_and_no_tf32(name, monkeypatch):
-    monkeypatch.setattr(batching, "CPU_CHUNK_BYTES", batching.GPU_CHUNK_BYTES)
+    monkeypatch.setattr(thresholds, "CPU_CHUNK_BYTES", thresholds.GPU_CHUNK_BYTES)
     program = jax.jit(jax.vmap(lambda P, R: PROGRAMS[name](MDP(P, R))))
     text = jax.export.export(program, platforms=["cuda"])(
         spec(3, 40, 2, 40), spec(3, 40, 2)

@@ -9,17 +9,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdp.analysis.walk import Walk, recurrent_classes, reported, state_visits
-from jaxdp.core.control import varying
 from jaxdp.core.inputs import count
 from jaxdp.core.status import Status, first_failure, raise_for, status_if
-from jaxdp.equation.choice import as_probs
-from jaxdp.equation.ending import absorbing
-from jaxdp.equation.graph import reachable
+from jaxdp.graph.episodes import absorbing
+from jaxdp.graph.reachability import reachable
 from jaxdp.model.checks import as_start
 from jaxdp.model.folds import normalised
 from jaxdp.model.mdp import MDP
-from jaxdp.solvers.request import Scalars, given
+from jaxdp.operators.parameters import Parameters
+from jaxdp.operators.policy import as_probs
+from jaxdp.solvers.arguments import given
 from jaxdp.solvers.stages import Stages
+from jaxdp.xla.control import varying
 
 
 def occupancy(
@@ -47,9 +48,9 @@ def occupancy(
         raise ValueError("per_step and transitions need a horizon")
     horizon = None if horizon is None else count(horizon, "horizon", 0)
     stages = Stages.of(mdp, horizon, given(policy), None, transitions)
-    walk = Walk(stages, Scalars.of(gamma, None), as_start(start, mdp.num_states))
+    walk = Walk(stages, Parameters.of(gamma, None), as_start(start, mdp.num_states))
     visits, status = _occupancy(walk, bool(normalize), bool(per_step))
-    raise_for(status, walk, lambda: stages.checks() + walk.checks())
+    raise_for(status, walk, lambda: stages.checks() + walk.checks(), visits.dtype)
     return visits
 
 
@@ -60,8 +61,8 @@ def _occupancy(walk: Walk, normalize: bool, per_step: bool) -> tuple[Array, Arra
         visits = _finite_visits(walk, per_step)
     else:
         chain, probs = walk.chain()
-        undiscounted, stops = chain.discount.delta == 0, model.terminal
-        if walk.scalars.may_be_one(model):
+        undiscounted, stops = chain.discount.is_one, model.terminal
+        if walk.parameters.may_be_one(model):
             fixed = lax.stop_gradient(chain)
             stops, _ = recurrent_classes(fixed, undiscounted)
             endless = stops & ~absorbing(*lax.stop_gradient((model.P, model.R)))
@@ -84,9 +85,9 @@ def _finite_visits(walk: Walk, per_step: bool) -> Array:
     def step(state: tuple[Array, Array], t: Array) -> tuple[tuple[Array, Array], Array | None]:
         model, policy = stages.at(t)
         assert policy is not None
-        problem = walk.scalars.problem(model)
-        flow = model.ended(state[0])[:, None] * normalised(as_probs(policy, problem.R))
-        following = problem.discount.gamma * problem.P.push(flow)
+        operator = walk.parameters.operator(model)
+        flow = model.ended(state[0])[:, None] * normalised(as_probs(policy, operator.R))
+        following = operator.discount(operator.P.push(flow))
         return (following, state[1] + flow), flow if per_step else None
 
     start = varying((walk.law(), jnp.zeros_like(stages.model.rewards)), walk)

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdp.core.arrays import contract
-from jaxdp.core.calculus import spoiled
-from jaxdp.core.control import select, varying
 from jaxdp.core.inputs import count
 from jaxdp.core.status import first_failure, raise_for, status_of
 from jaxdp.model.checks import as_start, start_checks
 from jaxdp.model.mdp import MDP
-from jaxdp.solvers.request import given
+from jaxdp.solvers.arguments import given
 from jaxdp.solvers.stages import Stages
+from jaxdp.xla.arrays import contract
+from jaxdp.xla.calculus import spoiled
+from jaxdp.xla.control import select, varying
 
 
 class Trajectory(NamedTuple):

@@ -6,17 +6,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdp.analysis.walk import Walk, recurrent_classes, reported, state_visits
-from jaxdp.core.arrays import contract
-from jaxdp.core.calculus import stand_in
-from jaxdp.core.control import varying
 from jaxdp.core.status import Status, first_failure, raise_for, status_if
-from jaxdp.equation.problem import Decision
+from jaxdp.driver.derivative import solve_linear
+from jaxdp.linear.system import LinearSystem
 from jaxdp.model.checks import as_start
 from jaxdp.model.mdp import MDP
-from jaxdp.solvers.derivative import solve_linear
-from jaxdp.solvers.request import Scalars, given
+from jaxdp.operators.parameters import Parameters
+from jaxdp.solvers.arguments import given
 from jaxdp.solvers.stages import Stages
-from jaxdp.solvers.system import System
+from jaxdp.xla.arrays import contract
+from jaxdp.xla.calculus import with_derivative_of
+from jaxdp.xla.control import varying
 
 FEW_STATES = 128  # up to here the most accurate method is also fast
 
@@ -28,9 +28,9 @@ def stationary(mdp: MDP, policy: ArrayLike, start: ArrayLike | None = None) -> A
     """
     stages = Stages.of(mdp, None, given(policy))
     start = None if start is None else as_start(start, mdp.num_states)
-    walk = Walk(stages, Scalars.of(1.0, None), start)
+    walk = Walk(stages, Parameters.of(1.0, None), start)
     shares, status = _stationary(walk)
-    raise_for(status, walk, lambda: stages.checks() + walk.checks())
+    raise_for(status, walk, lambda: stages.checks() + walk.checks(), shares.dtype)
     return shares
 
 
@@ -61,14 +61,16 @@ def _stationary(walk: Walk) -> tuple[Array, Array]:
         inside = jnp.where(held, shares, 0)
         return shares - chain.P.push(inside[:, None]) + jax.ops.segment_sum(inside, home, S)
 
-    system = System.of(fixed.replace(is_average=True), Decision(jnp.zeros(S, jnp.int32)))
+    system = LinearSystem.relative(fixed.P.compact(), S, fixed.discount.gamma)
     scale = jnp.where(held, system.scale, 1)
     system = system.replace(moving=held, scale=scale, stops=~held, anchor=home, transposed=True)
     shares = solve_linear(balance, system, jnp.where(ok, mass, 0), ok)
-    shares = stand_in(jnp.where(recurrent, shares, 0), shares)
+    shares = with_derivative_of(jnp.where(recurrent, shares, 0), shares)
     if S <= FEW_STATES:
         matrix = fixed.P.compact().as_matrix(S, law.dtype)
-        shares = stand_in(_by_elimination(matrix, lax.stop_gradient(law), anchor, anchors), shares)
+        shares = with_derivative_of(
+            _by_elimination(matrix, lax.stop_gradient(law), anchor, anchors), shares
+        )
     return reported(shares, status)
 
 

@@ -4,32 +4,35 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.arrays import sums
-from jaxdp.core.calculus import nan_derivatives, spoiled, stand_in
-from jaxdp.core.control import varying
 from jaxdp.core.status import Check, Status, first_failure, status_if, status_of
 from jaxdp.core.tree import Tree
-from jaxdp.equation.choice import as_probs
-from jaxdp.equation.graph import end_components
-from jaxdp.equation.problem import Problem
+from jaxdp.criteria.criterion import Root
+from jaxdp.driver.derivative import differentiable
+from jaxdp.graph.components import end_components
 from jaxdp.model.checks import start_checks
 from jaxdp.model.folds import normalised
-from jaxdp.solvers.derivative import Root, Values, differentiable
-from jaxdp.solvers.request import Scalars
+from jaxdp.operators.bellman import BellmanOperator
+from jaxdp.operators.parameters import Parameters
+from jaxdp.operators.policy import DecisionRule, as_probs
 from jaxdp.solvers.stages import Stages
+from jaxdp.xla.calculus import nan_derivatives, spoiled, with_derivative_of
+from jaxdp.xla.control import varying
+from jaxdp.xla.reductions import sums
 
 
 class Walk(Tree):
     """A policy's process, from a start."""
 
     stages: Stages
-    scalars: Scalars
+    parameters: Parameters
     start: Array | None
 
     def checks(self) -> list[Check]:
         """The rules for what isn't in the stages."""
         S = len(self.stages.model.rewards)
-        return self.scalars.checks() + ([] if self.start is None else start_checks(self.start, S))
+        return self.parameters.checks() + (
+            [] if self.start is None else start_checks(self.start, S)
+        )
 
     def status(self) -> Array:
         """The outcome of all checks."""
@@ -40,32 +43,31 @@ class Walk(Tree):
         assert self.start is not None
         return normalised(as_probs(self.start, self.stages.model.rewards[:, 0]))
 
-    def chain(self) -> tuple[Problem, Array]:
-        """The problem of a policy that doesn't change, and its probabilities."""
+    def chain(self) -> tuple[BellmanOperator, Array]:
+        """The operator of a policy that doesn't change, and its probabilities."""
         model, policy = self.stages.at(jnp.int32(0))
         assert policy is not None
-        problem = self.scalars.problem(model)
-        return problem.follow(policy, None), normalised(as_probs(policy, problem.R))
+        operator = self.parameters.operator(model)
+        return operator.follow(policy), normalised(as_probs(policy, operator.R))
 
 
 def reported(result: Array, status: Array) -> tuple[Array, Array]:
     status = first_failure(status, status_if(~jnp.isfinite(result), Status.PRECISION))
-    result = stand_in(jnp.maximum(result, 0), result)
+    result = with_derivative_of(jnp.maximum(result, 0), result)
     return spoiled(nan_derivatives(result, status == 0), status == 0), status
 
 
-def state_visits(chain: Problem, law: Array, stops: Array | None, ok: Array) -> Array:
+def state_visits(chain: BellmanOperator, law: Array, stops: Array | None, ok: Array) -> Array:
     """Discounted visits to each state before the chain enters one that `stops`.
 
     They are the derivative of the start value in the rewards, so the derivative rule finds them.
     """
     nothing, zero = jnp.zeros_like(chain.R), jnp.zeros((), chain.R.dtype)
-    root = Root(
-        Values(nothing[:, 0], zero, zero, nothing), jnp.zeros(len(law), jnp.int32), stops, ok
-    )
+    root = Root(nothing[:, 0], zero, zero, nothing)
+    rule = DecisionRule(jnp.zeros(len(law), jnp.int32), stops)
 
     def start_value(R: Array) -> Array:
-        values = differentiable(chain.replace(R=R, reward_error=None), root)
+        values = differentiable(chain.replace(R=R, reward_error=None), root, rule, ok)
         return sums(law * (values.w + values.level))[0]
 
     # A failure asks for no derivative, so its visits are 0 and don't spoil those of shared inputs.
@@ -73,7 +75,7 @@ def state_visits(chain: Problem, law: Array, stops: Array | None, ok: Array) -> 
     return pullback(jnp.where(ok, jnp.ones_like(value), 0))[0][:, 0]
 
 
-def recurrent_classes(chain: Problem, needed: Array) -> tuple[Array, Array]:
+def recurrent_classes(chain: BellmanOperator, needed: Array) -> tuple[Array, Array]:
     """Which states are recurrent, and the highest state of each one's class."""
     usable = jnp.broadcast_to(needed, chain.R.shape)
     inner, highest = end_components(chain.P.compact(), usable, chain.R.dtype)

@@ -1,1 +1,1 @@
-"""JAX plumbing, input conversion and status codes."""
+"""Records, input conversion, status codes and the rounding model."""

@@ -25,12 +25,13 @@ def as_floats(values: Any, name: str) -> Array:
             raise ValueError(f"{name} must be an array of real numbers, not of {values.dtype}")
         if values.dtype.kind != "f":
             values = values.astype(float)
+        return _from_host(values, _at_least_single(values.dtype))
     array = jnp.asarray(values)
     if jnp.iscomplexobj(array):
         raise ValueError(f"{name} must be an array of real numbers, not of {array.dtype}")
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return array.astype(float)
-    return lax.convert_element_type(array, jnp.promote_types(array.dtype, jnp.float32))
+    return lax.convert_element_type(array, _at_least_single(array.dtype))
 
 
 def as_indices(values: Any, name: str) -> Array:
@@ -48,7 +49,17 @@ def as_indices(values: Any, name: str) -> Array:
         )
     if not on_host and array.dtype.itemsize > 4:
         array = jnp.where((array < 0) | (array > limit), limit, array)
-    return jnp.asarray(array, jnp.int32)
+    return _from_host(array, jnp.int32) if on_host else jnp.asarray(array, jnp.int32)
+
+
+def _at_least_single(dtype: np.dtype) -> Any:
+    return np.float32 if dtype.itemsize <= 4 else np.float64
+
+
+def _from_host(array: Any, dtype: Any) -> Array:
+    """A copy on the device, which nothing has to be compiled for."""
+    with np.errstate(over="ignore"):  # the checks name a number that is too large
+        return jax.device_put(np.array(array, jax.dtypes.canonicalize_dtype(dtype)))
 
 
 def number(value: Any, name: str) -> Any:
@@ -58,6 +69,12 @@ def number(value: Any, name: str) -> Any:
     if np.shape(value) != () or isinstance(value, str | None):
         raise ValueError(f"{name} must be one number, not {value!r}; for several, use jax.vmap")
     return float(value) if is_concrete(value) else value
+
+
+def flag(value: Any, name: str) -> Any:
+    """A Python bool, or a traced one."""
+    value = number(value, name)
+    return bool(value) if is_concrete(value) else value.astype(bool)
 
 
 def count(value: Any, name: str, least: int) -> int:

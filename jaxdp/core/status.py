@@ -4,11 +4,11 @@ import enum
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.tree import is_concrete
+from jaxdp.xla.reductions import any_of, anywhere
 
 
 class Status(enum.IntEnum):
@@ -66,11 +66,28 @@ class Status(enum.IntEnum):
     BAD_START = 16, "start must be a state's number, or a probability for each state"
     BAD_VALUES = 17, "v0 and final_value must not hold NaN or +inf"
     BAD_LIMIT = 18, "tol and max_iterations must be 0 or more"
+    STALLED = (
+        19,
+        "the method stopped making progress while its residual was far above rounding; try "
+        "policy_iteration, a gamma further from 1 or a larger tol, or pass strict=False to accept "
+        "the last iterate",
+    )
+
+    def advice_in(self, dtype: Any) -> str:
+        """The advice for a solve that ran in this precision."""
+        return _IN_FLOAT64.get(self, self.advice) if dtype == np.float64 else self.advice
 
     @property
     def is_bad_input(self) -> bool:
         """Whether the input was at fault, not the solver."""
         return self.name.startswith("BAD") or self in (Status.NO_ACTION, Status.SEVERAL_CLASSES)
+
+
+_IN_FLOAT64 = {
+    Status.PRECISION: "rounding keeps the error bound above tol, even in double precision; pass a "
+    "larger tol where the function takes one, or shorten the horizon",
+    Status.OVERFLOW: "the values overflow; scale the rewards down",
+}
 
 
 class ConvergenceError(RuntimeError):
@@ -91,20 +108,29 @@ class Check(NamedTuple):
 
 def first_failure(*statuses: Any) -> Array:
     """The first status that is not CONVERGED."""
-    result = jnp.asarray(statuses[-1], jnp.int32)
-    for status in reversed(statuses[:-1]):
-        result = jnp.where(status != 0, jnp.asarray(status, jnp.int32), result)
+    *earlier, result = (lax.convert_element_type(status, np.int32) for status in statuses)
+    for status in reversed(earlier):
+        result = lax.select(status != 0, status, result)
     return result
 
 
 def status_if(broken: Any, status: Status) -> Array:
     """`status` if anything is broken."""
-    return jnp.where(jnp.any(broken), np.int32(status), np.int32(0))
+    return lax.select(anywhere(broken), np.int32(status), np.int32(0))
+
+
+def is_among(status: Array, *statuses: Status) -> Array:
+    """Whether a status is one of these."""
+    return (np.int32(sum(1 << code for code in statuses)) >> status) & 1 == 1
 
 
 def status_of(checks: Iterable[Check]) -> Array:
     """The status of the first check that fails. Works on traced values."""
-    return first_failure(*(status_if(check.broken, check.status) for check in checks), 0)
+    checks = list(checks)
+    found = any_of(*(check.broken for check in checks))
+    return first_failure(
+        *(status_if(x, check.status) for x, check in zip(found, checks, strict=True)), 0
+    )
 
 
 def enforce(checks: Iterable[Check]) -> None:
@@ -117,10 +143,12 @@ def enforce(checks: Iterable[Check]) -> None:
             raise ValueError(check.describe(*map(int, place)) + others)
 
 
-def raise_for(status: Array, inputs: Any, checks: Callable[[], list[Check]]) -> None:
+def raise_for(
+    status: Array, inputs: Any, checks: Callable[[], list[Check]], dtype: Any = None
+) -> None:
     """In a plain call, turn a failure into an error. Under a transformation, do nothing."""
     if is_concrete(status, inputs) and (code := status.item()):
         reason = Status(code)
         if reason.is_bad_input:
             enforce(checks())
-        raise (ValueError if reason.is_bad_input else ConvergenceError)(reason.advice)
+        raise (ValueError if reason.is_bad_input else ConvergenceError)(reason.advice_in(dtype))

@@ -18,8 +18,10 @@ class Tree:
     JAX rebuilds pytrees around gradients and placeholders, so rebuilding skips `__init__`.
     """
 
-    def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, eq=False, repr=cls.__repr__ is object.__repr__)(cls)
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        super().__init_subclass__()
+        has_no_repr = cls.__repr__ is object.__repr__
+        dataclasses.dataclass(frozen=True, eq=False, repr=has_no_repr, kw_only=kw_only)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         fixed = [field.name for field in fields if field.metadata.get("static")]
         data = [field.name for field in fields if field.name not in fixed]
@@ -49,8 +51,3 @@ class Tree:
 def is_concrete(*trees: Any) -> bool:
     """Whether every value is known now, so that Python can look at it."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def nbytes(tree: Any) -> int:
-    """The memory that a pytree's arrays take."""
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

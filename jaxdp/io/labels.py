@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdp.core.optional import require
+from jaxdp.driver.solution import Solution
 from jaxdp.model.mdp import MDP
-from jaxdp.solvers.solution import Solution
 
 
 class Labels(NamedTuple):

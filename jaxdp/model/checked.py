@@ -11,6 +11,8 @@ from jaxdp.core.tree import Tree
 from jaxdp.model.checks import model_checks
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Absorbing
+from jaxdp.xla.fusion import together
+from jaxdp.xla.reductions import anywhere
 
 
 class Model(Tree):
@@ -28,14 +30,8 @@ class Model(Tree):
         cls, P: Transitions, R: Array, terminal: Array | None, reward_error: Array | None
     ) -> "Model":
         """Check the arrays; costs a pass over them."""
-        row_total, *outcome = _audit(*lax.stop_gradient((P, R, terminal)))
-        return cls(
-            P if row_total is None else P.with_totals(row_total),
-            R,
-            terminal,
-            reward_error,
-            *outcome,
-        )
+        scale, *outcome = _audit(*lax.stop_gradient((P, R, terminal)))
+        return cls(P if scale is None else P.with_scale(scale), R, terminal, reward_error, *outcome)
 
     @property
     def P(self) -> Transitions:
@@ -49,7 +45,7 @@ class Model(Tree):
         if self.terminal is None:
             return self.rewards
         first = jnp.argmax(self.rewards != -jnp.inf, axis=1)
-        idle = jnp.where(jnp.arange(self.rewards.shape[1]) == first[:, None], 0, -jnp.inf)
+        idle = jnp.where(jnp.arange(self.rewards.shape[1])[None] == first[:, None], 0, -jnp.inf)
         return jnp.where(self.terminal[:, None], idle.astype(self.rewards.dtype), self.rewards)
 
     def ended(self, v: Array) -> Array:
@@ -79,4 +75,7 @@ def _audit(P: Transitions, R: Array, terminal: Array | None) -> tuple[Any, Array
     P, R = _opaque((P, R))
     audit = P.audit(len(R))
     status = status_of(model_checks(P, R, terminal, audit))
-    return audit[0] if P.is_dense else None, status, ~jnp.isfinite(audit[0]).all()
+    row_total = audit[0]
+    # A row that is far from a distribution is an ignored one, and may hold anything.
+    scale = jnp.where(abs(row_total - 1) < 0.5, 1 / row_total, 0) if P.is_dense else None
+    return scale, *together((status, anywhere(~jnp.isfinite(row_total))))

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.core.arrays import pick, sums
 from jaxdp.core.inputs import as_floats, as_indices
 from jaxdp.core.rounding import mean_error, roundoff
 from jaxdp.core.status import Check, Status
 from jaxdp.core.tree import is_concrete
 from jaxdp.model.transitions import Transitions
+from jaxdp.xla.arrays import pick
+from jaxdp.xla.reductions import sums
 
 SUM_TOLERANCE = 2e-5  # lets through probabilities that were written with six digits
 

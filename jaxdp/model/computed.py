@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.arrays import lookup
-from jaxdp.core.batching import chunk_bytes
 from jaxdp.core.tree import static
 from jaxdp.model.folds import Fold, Terms, audit_rows, finish, fold_last
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
+from jaxdp.xla.arrays import lookup
+from jaxdp.xla.thresholds import chunk_bytes
 
 MOST_CHUNK_BYTES = 1 << 30
 

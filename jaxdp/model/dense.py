@@ -2,17 +2,16 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.arrays import contract, pick, sums, total
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import static
 from jaxdp.model.folds import Fold, Terms, finish, fold_last
 from jaxdp.model.transitions import Transitions
-
-FEW_ACTIONS = 32  # up to here a written-out mixture is twice as fast as a product
+from jaxdp.xla.arrays import contract, pick, total
+from jaxdp.xla.reductions import sums
+from jaxdp.xla.thresholds import FEW_ACTIONS
 
 
 class Dense(Transitions):
@@ -36,8 +35,8 @@ class Dense(Transitions):
         row_total, negatives = sums(self.P, (self.P < 0).astype(self.P.dtype))
         return [row_total, negatives > 0, jnp.zeros(row_total.shape, bool)]
 
-    def with_totals(self, row_total: Array) -> Transitions:
-        return self.replace(scale=_inverse(row_total))
+    def with_scale(self, scale: Array) -> Transitions:
+        return self.replace(scale=scale)
 
     def _scaled(self, table: Array) -> Array:
         return table if self.scale is None else _times(self.scale, table)
@@ -110,11 +109,6 @@ class Matrix(Transitions):
 
     def as_matrix(self, states: int, dtype: Any) -> Array:
         return self.P
-
-
-@jax.jit
-def _inverse(row_total: Array) -> Array:
-    return jnp.where(abs(row_total - 1) < 0.5, 1 / row_total, 0)
 
 
 def _times(weight: Array, values: Array) -> Array:

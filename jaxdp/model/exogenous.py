@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.core.arrays import contract, pick
 from jaxdp.core.inputs import as_floats, as_indices
 from jaxdp.model.folds import Fold, Terms, finish, fold_last, normalised
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
+from jaxdp.xla.arrays import contract, pick
 
 
 class Exogenous(Transitions):

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxdp.core.arrays import reduce_together, sums
+from jaxdp.xla.arrays import total
+from jaxdp.xla.reductions import fused_reduce, sums
+from jaxdp.xla.thresholds import FEW_SUCCESSORS
 
 Terms = Callable[[Array, Array], Sequence[Array]]
 Fold = Literal["mean", "max"]
@@ -26,7 +28,7 @@ def weighted(p: Array, values: Sequence[Array], how: Fold) -> list[Array]:
 def fold_last(p: Array, values: Sequence[Array], how: Fold) -> list[Array]:
     """Combine the outcomes that lie along the last axis."""
     terms = weighted(p, values, how)
-    return reduce_together(terms, lax.max, LOWEST) if how == "max" else sums(*terms)
+    return fused_reduce(terms, lax.max, LOWEST) if how == "max" else sums(*terms)
 
 
 def fold_listed(outcomes: Sequence[list[Array]], how: Fold) -> list[Array]:
@@ -53,5 +55,9 @@ def normalised(p: Array) -> Array:
 def audit_rows(successors: Array, p: Array, states: int) -> list[Array]:
     """`Transitions.audit` for rows that lie along the last axis. Padding may point anywhere."""
     stray = ((successors < 0) | (successors >= states)) & (p != 0)
-    row_total, negatives, strays = sums(p, (p < 0).astype(p.dtype), stray.astype(p.dtype))
+    terms = p, (p < 0).astype(p.dtype), stray.astype(p.dtype)
+    if p.shape[-1] <= FEW_SUCCESSORS:
+        row_total, negatives, strays = (total(jnp.unstack(x, axis=-1)) for x in terms)
+    else:
+        row_total, negatives, strays = sums(*terms)
     return [row_total, negatives > 0, strays > 0]

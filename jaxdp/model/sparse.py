@@ -8,15 +8,15 @@ import scipy.sparse
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.core.arrays import lookup, pick
 from jaxdp.core.inputs import as_floats, as_indices
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import Tree, static
 from jaxdp.model.folds import Fold, Terms, audit_rows, finish, fold_last, fold_listed, weighted
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
+from jaxdp.xla.arrays import lookup, pick
+from jaxdp.xla.thresholds import FEW_SUCCESSORS
 
-FEW_SUCCESSORS = 8  # up to here the sum over successors is written out
 SPILL_WIDTH = 32
 SPILL_COST = 2  # of an entry in the spill, relative to one in the padded arrays
 
@@ -138,14 +138,45 @@ class Sparse(Transitions):
                 actions=jnp.zeros_like(spill.actions),
                 probabilities=jnp.where(chosen[:, None], spill.probabilities, 0),
             )
-        return self.replace(
-            successors=pick(self.successors, policy)[:, None],
-            probabilities=pick(self.probabilities, policy)[:, None],
-            spill=spill,
-        )
+        return Lists(pick(self.successors, policy), pick(self.probabilities, policy), spill)
 
     def sole_successor(self) -> Array | None:
         return self.successors[:, 0, 0] if self.width == 1 else None
+
+
+class Lists(Transitions):
+    """A policy's chain, as two [S, K] arrays.
+
+    It isn't a `Sparse` with one action because XLA copies an array of that shape between loops.
+    """
+
+    successors: Array
+    probabilities: Array
+    spill: Spill | None
+
+    @property
+    def _sparse(self) -> Sparse:
+        return Sparse(self.successors[:, None], self.probabilities[:, None], self.spill)
+
+    @property
+    def width(self) -> int:
+        return self._sparse.width
+
+    @property
+    def error(self) -> float:
+        return self._sparse.error
+
+    def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
+        return self._sparse.fold(terms, v, how)
+
+    def row(self, state: Array, action: Array) -> tuple[Array, Array]:
+        return self._sparse.row(state, action)
+
+    def restrict(self, policy: Array) -> Transitions:
+        return self
+
+    def sole_successor(self) -> Array | None:
+        return self._sparse.sole_successor()
 
 
 def _padded(rows: scipy.sparse.csr_array, S: int, A: int) -> Sparse:

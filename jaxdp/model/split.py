@@ -32,8 +32,8 @@ class Split(Wrapper):
     def audit(self, states: int) -> list[Array]:
         return [self._own(table) for table in self.P.audit(states + self.padding)]
 
-    def with_totals(self, row_total: Array) -> Transitions:
-        return self.replace(P=self.P.with_totals(self._padded(row_total)))
+    def with_scale(self, scale: Array) -> Transitions:
+        return self.replace(P=self.P.with_scale(self._padded(scale)))
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
         return [self._own(table) for table in self.P.fold(terms, self._padded(v), how)]

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.calculus import transpose
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import Tree
 from jaxdp.model.folds import Fold, Terms
+from jaxdp.xla.calculus import transpose
 
 
 class Transitions(Tree):
@@ -57,8 +57,8 @@ class Transitions(Tree):
         """The policy's chain, as transitions with one action, in the form fastest to apply."""
         raise NotImplementedError
 
-    def with_totals(self, row_total: Array) -> "Transitions":
-        """The same transitions, keeping the audited totals if they are costly to find."""
+    def with_scale(self, scale: Array) -> "Transitions":
+        """The same transitions, keeping one over each row's total, if those are costly to find."""
         return self
 
     def astype(self, dtype: Any) -> Self:

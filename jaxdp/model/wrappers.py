@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.arrays import pick
 from jaxdp.core.rounding import mean_error
 from jaxdp.model.folds import Fold, Terms, finish, fold_last, normalised
 from jaxdp.model.transitions import Transitions
+from jaxdp.xla.arrays import lookup, pick
 
 
 class Wrapper(Transitions):
@@ -120,3 +120,29 @@ class Absorbing(Wrapper):
         if following is None:
             return None
         return jnp.where(self.terminal, jnp.arange(len(following), dtype=jnp.int32), following)
+
+
+class Redirected(Wrapper):
+    """A chain in which state s has the row of `source[s]`, for its linear system."""
+
+    source: Array
+
+    def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
+        return [lookup(table, self.source) for table in self.P.fold(terms, v, how)]
+
+    def expect(self, v: Array) -> Array:
+        return lookup(self.P.expect(v)[:, 0], self.source)[:, None]
+
+    def stay(self, states: int) -> Array:
+        own_row = self.source == jnp.arange(states, dtype=jnp.int32)
+        return jnp.where(own_row[:, None], self.P.stay(states), 0)
+
+    def compact(self) -> Transitions:
+        return self.replace(P=self.P.compact())
+
+    def as_matrix(self, states: int, dtype: Any) -> Array:
+        return lookup(self.P.as_matrix(states, dtype), self.source)
+
+    def sole_successor(self) -> Array | None:
+        following = self.P.sole_successor()
+        return None if following is None else lookup(following, self.source)

@@ -9,11 +9,11 @@ from jax import Array
 from jax.scipy.stats import poisson
 from jax.typing import ArrayLike
 
-from jaxdp.core.arrays import contract
 from jaxdp.core.inputs import count
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
 from jaxdp.problems.parameters import Numbers, must_fit, positive, probability, real
+from jaxdp.xla.arrays import contract
 
 
 def gambler(goal: int = 100, *, win: ArrayLike = 0.4) -> MDP:

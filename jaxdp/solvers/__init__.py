@@ -1,1 +1,1 @@
-"""From a Bellman equation to a certified, differentiable `Solution`."""
+"""The public solvers and their arguments."""

@@ -9,21 +9,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdp.core.arrays import best, extremes, first_true, magnitude, pick
-from jaxdp.core.batching import in_chunks
-from jaxdp.core.calculus import nan_derivatives, partial_jvp, spoiled, stand_in
-from jaxdp.core.control import varying
 from jaxdp.core.inputs import count, refuse_oversize
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Check, Status, first_failure, raise_for, status_if, status_of
 from jaxdp.core.tree import Tree, is_concrete, static
-from jaxdp.equation.choice import as_actions, logarithm, soften, weigh
-from jaxdp.equation.problem import action_values
+from jaxdp.driver.solution import Solution
 from jaxdp.model.checks import as_values, value_checks
 from jaxdp.model.mdp import MDP
-from jaxdp.solvers.request import Scalars
-from jaxdp.solvers.solution import Solution
+from jaxdp.operators.parameters import Parameters
 from jaxdp.solvers.stages import Stages
+from jaxdp.xla.batching import in_chunks
+from jaxdp.xla.calculus import nan_derivatives, partial_jvp, spoiled, with_derivative_of
+from jaxdp.xla.control import varying
+from jaxdp.xla.reductions import extremes, first_true, magnitude
 
 WORST_BOUND = 0.02  # of the size of the values; worst-case rounding grows with the horizon
 
@@ -51,23 +49,23 @@ def backward_induction(
         first_only: Return step 0 alone, with no axis of time, and store no other step.
         keep_q: Also return `.q`, `[T, S, A]`. A temperature or `first_only` implies this.
     """
-    stages, scalars = (
+    stages, parameters = (
         Stages.of(mdp, count(horizon, "horizon", 0), policy, rewards, transitions),
-        Scalars.of(gamma, temperature),
+        Parameters.of(gamma, temperature),
     )
     (S, A), dtype = stages.model.rewards.shape, stages.model.rewards.dtype
     final = None if final_value is None else as_values(final_value, S, "final_value")
     if first_only and not stages.steps:
         raise ValueError("first_only needs a horizon of 1 or more")
-    keep_q = keep_q or first_only or scalars.temperature is not None
+    keep_q = keep_q or first_only or parameters.temperature is not None
     steps = 1 if first_only else stages.steps + 1
     refuse_oversize("the solution", (steps, S, 1 + A * keep_q), dtype.itemsize, "see first_only=")
     rules_out = final is not None and not (is_concrete(final) and _all_finite(final))
     job = Induction(
-        stages, scalars.replace(is_one=False), final, rules_out, bool(first_only), bool(keep_q)
+        stages, parameters.replace(is_one=False), final, rules_out, bool(first_only), bool(keep_q)
     )
     solution = _solve(job)
-    raise_for(solution.status, job, lambda: stages.checks() + job.checks())
+    raise_for(solution.status, job, lambda: stages.checks() + job.checks(), dtype)
     return solution
 
 
@@ -80,18 +78,17 @@ class Induction(Tree):
     """One call of `backward_induction`."""
 
     stages: Stages
-    scalars: Scalars
+    parameters: Parameters
     final: Array | None
     rules_out: bool = static()
     first_only: bool = static()
     keep_q: bool = static()
-    differentiated: bool = static(default=False)
 
     def checks(self) -> list[Check]:
         """The rules for what isn't in the stages."""
         final = self.final
         rules = [] if final is None else value_checks(self.stages.model.ended(final), "final_value")
-        return self.scalars.checks() + rules
+        return self.parameters.checks() + rules
 
 
 @jax.jit
@@ -121,7 +118,7 @@ def _in_chunks(job: Induction) -> Any:
 
 
 def _in_chunks_jvp(jobs: tuple[Induction], tangents: tuple[Induction]) -> Any:
-    return partial_jvp(lambda job: _induct(job.replace(differentiated=True)), *jobs, *tangents)
+    return partial_jvp(_induct, *jobs, *tangents)
 
 
 _in_chunks.defjvp(_in_chunks_jvp, symbolic_zeros=True)
@@ -134,7 +131,7 @@ def _induct(job: Induction) -> Any:
     As elsewhere, v = w + level, so that long horizons don't pile up rounding in w.
     """
     stages, model, T = job.stages, job.stages.model, job.stages.steps
-    discount, dtype = job.scalars.problem(model).discount, model.rewards.dtype
+    discount, dtype = job.parameters.operator(model).discount, model.rewards.dtype
     final = (
         jnp.zeros(len(model.rewards), dtype)
         if job.final is None
@@ -148,33 +145,20 @@ def _induct(job: Induction) -> Any:
     def step(state: tuple[Array, Array, Array], t: Array, keep: bool) -> Any:
         w, level, size = state
         model, policy = stages.at(t)
-        problem = job.scalars.problem(model)
-        q = action_values(problem, w, job.rules_out)
-        if job.differentiated:  # in P, the derivative of P v has the level in it
-            totals = jnp.where(problem.R == -jnp.inf, 0, problem.P.expect(jnp.ones_like(w)))
-            q += discount.gamma * level * (totals - lax.stop_gradient(totals))
-        level, mixed = discount.gamma * level, None
-        if policy is not None:
-            value, actions = (
-                weigh(q, policy, problem.temperature),
-                as_actions(lax.stop_gradient(policy)),
-            )
-            problem = problem.follow(policy, problem.temperature)
-            mixed = (policy, logarithm(policy)) if policy.ndim == 2 else None
-        elif problem.temperature is not None:
-            value, log_probs = soften(q, problem.temperature)
-            actions, mixed = as_actions(lax.stop_gradient(q)), (jnp.exp(log_probs), log_probs)
+        operator = job.parameters.operator(model, policy)
+        if job.rules_out:
+            q, otherwise = operator.q_of_any(w), first_true(operator.R != -jnp.inf)
         else:
-            value, actions = best(q)
-            value = pick(q, actions) if job.differentiated else value
-        if job.rules_out and policy is None:
-            actions = jnp.where(value == -jnp.inf, first_true(problem.R != -jnp.inf), actions)
+            q, otherwise = operator.q(operator.expect(w)), None
+        q = with_derivative_of(q, q + discount(operator.expect_level(level)))
+        value, actions, mixed = operator.selection.choose(q, otherwise)
+        level, followed = discount(level), operator if policy is None else operator.follow(policy)
         bottom, top = span(value)
         shift = jnp.clip(0, bottom, top)
         reach = jnp.maximum(-bottom, top)
         error = lax.stop_gradient(
-            problem.noise(size, reach + size)
-            + problem.drift(size)
+            followed.rounding_error(size, reach + size)
+            + followed.summation_error(size)
             + discount.error * (abs(level) + size)
         )
         full = jnp.maximum(abs(bottom + level), abs(top + level))
@@ -197,7 +181,7 @@ def _induct(job: Induction) -> Any:
     errors += (3 * depth + 4) * roundoff(dtype) * abs(shifts)
     later = jnp.append(shifts[1:], 0)[:T] * discount.gamma
     levels, errors = _discounted_tails(jnp.stack([later, errors]), discount.delta, depth)
-    level = stand_in(lax.stop_gradient(levels[: len(value)]), rough_level)
+    level = with_derivative_of(lax.stop_gradient(levels[: len(value)]), rough_level)
     size = jnp.maximum(magnitude(jnp.append(sizes, 0)), jnp.maximum(-bottom, top))
     bound = magnitude(jnp.append(errors, 0)) + 2 * roundoff(dtype) * size
     v = model.ended(value + level[:, None])

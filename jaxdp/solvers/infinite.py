@@ -1,24 +1,30 @@
-"""The infinite-horizon solvers: each names a method, and the pipeline does the rest."""
+"""The infinite-horizon solvers: each names a method, and the driver does the rest."""
 
-import math
 from typing import Any, TypedDict, Unpack
 
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxdp.core.inputs import count, number, refuse_oversize
+from jaxdp.core.inputs import count, flag, number, refuse_oversize
 from jaxdp.core.tree import is_concrete
+from jaxdp.criteria.average import Average
+from jaxdp.criteria.criterion import Criterion
+from jaxdp.criteria.discounted import Discounted
+from jaxdp.criteria.total import Total
+from jaxdp.driver import solve as driver
+from jaxdp.driver.plain import solve_now
+from jaxdp.driver.problem import Problem, Settings
+from jaxdp.driver.solution import Solution
+from jaxdp.methods.inexact import InexactPolicyIteration
+from jaxdp.methods.method import Method
+from jaxdp.methods.textbook import PolicyIteration, TruncatedPolicyIteration, ValueIteration
+from jaxdp.model.checked import Model
 from jaxdp.model.checks import as_policy, as_values
 from jaxdp.model.mdp import MDP
-from jaxdp.solvers.adaptive import Adaptive
-from jaxdp.solvers.method import Method
-from jaxdp.solvers.pipeline import Request, fulfil
-from jaxdp.solvers.request import Scalars, given, model_of
-from jaxdp.solvers.solution import Solution
-from jaxdp.solvers.textbook import PolicyIteration, TruncatedPolicyIteration, ValueIteration
+from jaxdp.operators.parameters import Parameters
+from jaxdp.solvers.arguments import given, model_of
 
 MAX_ITERATIONS = 10**7
-FEW_ITERATIONS = 50  # a cap up to this asks for that very iterate
 
 
 class Options(TypedDict, total=False):
@@ -50,12 +56,12 @@ def solve(mdp: MDP, gamma: ArrayLike, **options: Unpack[Options]) -> Solution:
     >>> jaxdp.solve(mdp, 0.5).policy.tolist()
     [1, 0]
     """
-    return _run(Adaptive(), mdp, gamma, **options)
+    return _run(InexactPolicyIteration(), mdp, gamma, options)
 
 
 def evaluate(mdp: MDP, policy: ArrayLike, gamma: ArrayLike, **options: Unpack[Options]) -> Solution:
     """The values of a policy, int `[S]` or float `[S, A]`, by the fastest method."""
-    return _run(Adaptive(), mdp, gamma, given(policy), **options)
+    return _run(InexactPolicyIteration(), mdp, gamma, options, policy=given(policy))
 
 
 def solve_average(
@@ -65,7 +71,7 @@ def solve_average(
 
     `tol` and `error_bound` are about the gain, which must be the same from every state.
     """
-    return _run(Adaptive(), mdp, 1.0, policy, None, True, **options)
+    return _run(InexactPolicyIteration(), mdp, 1.0, options, policy=policy, criterion=Average())
 
 
 def policy_evaluation(
@@ -77,14 +83,14 @@ def policy_evaluation(
     **options: Unpack[Options],
 ) -> Solution:
     """The textbook's sweeps of the Bellman expectation equation; `in_place` goes state by state."""
-    return _run(ValueIteration(bool(in_place)), mdp, gamma, given(policy), **options)
+    return _run(ValueIteration(bool(in_place)), mdp, gamma, options, policy=given(policy))
 
 
 def value_iteration(
     mdp: MDP, gamma: ArrayLike, *, in_place: bool = False, **options: Unpack[Options]
 ) -> Solution:
     """The textbook's sweeps of the Bellman optimality equation; `in_place` goes state by state."""
-    return _run(ValueIteration(bool(in_place)), mdp, gamma, **options)
+    return _run(ValueIteration(bool(in_place)), mdp, gamma, options)
 
 
 def policy_iteration(
@@ -95,7 +101,7 @@ def policy_iteration(
     It starts from `policy0`, or from the policy that is greedy for `v0`. At gamma 1, states from
     which that policy never ends start with an action that does.
     """
-    return _run(PolicyIteration(), mdp, gamma, None, policy0, **options)
+    return _run(PolicyIteration(), mdp, gamma, options, policy0=policy0)
 
 
 def truncated_policy_iteration(
@@ -110,58 +116,47 @@ def truncated_policy_iteration(
     """Policy iteration with `sweeps` sweeps of evaluation per improvement; 1 is value iteration."""
     rounds: Any = count(sweeps, "sweeps", 1) if is_concrete(sweeps) else jnp.maximum(sweeps, 1)
     method = TruncatedPolicyIteration(rounds, bool(in_place))
-    return _run(method, mdp, gamma, None, policy0, **options)
+    return _run(method, mdp, gamma, options, policy0=policy0)
 
 
 def _run(
     method: Method,
     mdp: MDP,
     gamma: Any,
+    options: Options,
+    *,
     policy: Any = None,
     policy0: Any = None,
-    average: bool = False,
-    /,
-    **options: Unpack[Options],
+    criterion: Criterion | None = None,
 ) -> Solution:
+    """Solve. A plain call raises on failure; a traced one reports it in the solution."""
+    model, parameters = model_of(mdp), Parameters.of(gamma, options.get("temperature"))
+    settings = _settings(method, model, policy0, options)
+    criterion = criterion or (Total() if parameters.may_be_one(model) else Discounted())
+    policy = None if policy is None else as_policy(policy, *model.rewards.shape)
+    problem = Problem(model, parameters, criterion, policy, settings)
+    return solve_now(problem) if is_concrete(problem) else driver.solve(problem)
+
+
+def _settings(method: Method, model: Model, policy0: Any, options: Options) -> Settings:
+    """The options as data, so that a new tolerance or cap compiles nothing."""
     if unknown := options.keys() - Options.__optional_keys__:
         known = ", ".join(sorted(Options.__optional_keys__))
         raise TypeError(f"unknown option {min(unknown)!r}; the common options are {known}")
-    model = model_of(mdp)
-    S, A = model.rewards.shape
-    tol: Any = options.get("tol")
-    cap: Any = options.get("max_iterations")
-    v0, trace = options.get("v0"), options.get("trace")
-
-    trace = 0 if trace is None else count(trace, "trace", 0)
-    refuse_oversize(
-        "the trace", (trace, S), model.rewards.dtype.itemsize + 4, "record fewer iterates"
-    )
-    cap = float(MAX_ITERATIONS) if cap is None else number(cap, "max_iterations")
-    if tol is None:
-        tol = -1.0  # a number, not None, so that giving one compiles nothing new
-    else:  # a negative one turns into NaN, which fails its check
-        tol = number(tol, "tol")
-        tol = (
-            (tol if tol >= 0 else math.nan)
-            if isinstance(tol, float)
-            else jnp.where(tol >= 0, tol, jnp.nan)
-        )
-    wants_iterate = (cap <= FEW_ITERATIONS) | ((tol == 0) & (cap < MAX_ITERATIONS))
-    watch = (method.is_textbook & wants_iterate) * float(MAX_ITERATIONS) + (trace - 1)
-
-    request = Request(
-        model=model,
-        scalars=Scalars.of(gamma, options.get("temperature")),
+    (S, A), itemsize = model.rewards.shape, model.rewards.dtype.itemsize
+    tol, cap, v0, trace = map(options.get, ("tol", "max_iterations", "v0", "trace"))
+    rows = 0 if trace is None else count(trace, "trace", 0)
+    refuse_oversize("the trace", (rows, S), itemsize + 4, "record fewer iterates")
+    strict = flag(options.get("strict", True), "strict")
+    return Settings(
         method=method,
-        policy=None if policy is None else as_policy(policy, S, A),
-        policy0=None if policy0 is None else as_policy(policy0, S, A),
         v0=None if v0 is None else as_values(v0, S, "v0"),
-        tol=tol,
-        max_iterations=cap,
-        watch=watch,
-        strict=number(options.get("strict", True), "strict"),
-        trace=trace,
+        policy0=None if policy0 is None else as_policy(policy0, S, A),
+        tol=number(0 if tol is None else tol, "tol"),
+        has_tol=tol is not None,
+        max_iterations=number(MAX_ITERATIONS if cap is None else cap, "max_iterations"),
+        wants_iterate=method.is_textbook and cap is not None and strict ^ True,
+        strict=strict,
+        trace=rows,
         progress=bool(options.get("progress")),
-        average=average,
     )
-    return fulfil(request)

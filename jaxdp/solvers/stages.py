@@ -14,7 +14,8 @@ from jaxdp.model.checked import Model
 from jaxdp.model.checks import as_policy, policy_checks, reward_checks
 from jaxdp.model.mdp import MDP
 from jaxdp.model.transitions import Transitions
-from jaxdp.solvers.request import effective, model_of
+from jaxdp.operators.policy import effective
+from jaxdp.solvers.arguments import model_of
 
 
 class Stages(Tree):
@@ -75,9 +76,9 @@ class Stages(Tree):
         if self.transitions is not None:
             P = jax.tree.map(lambda x: x[t], self.transitions)
             model = Model.audited(P, model.rewards, model.terminal, model.reward_error)
-        return model, self.policy[
-            t
-        ] if self.policy is not None and self.policy_varies else self.policy
+        if self.policy is not None and self.policy_varies:
+            return model, self.policy[t]
+        return model, self.policy
 
     def at(self, t: Array) -> tuple[Model, Array | None]:
         """The model and the policy of step t."""

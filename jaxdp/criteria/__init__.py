@@ -1,0 +1,1 @@
+"""Discounted, total and average reward."""

@@ -1,0 +1,99 @@
+"""Average reward per step."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxdp.core.status import Status, status_if
+from jaxdp.criteria.criterion import Criterion, ErrorBound, FixedPoint, Root
+from jaxdp.graph.reachability import closed_part, may_enter
+from jaxdp.linear.system import LinearSystem
+from jaxdp.model.checked import Model
+from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
+from jaxdp.operators.policy import DecisionRule, likely
+from jaxdp.xla.control import when
+from jaxdp.xla.reductions import anywhere, extremes
+
+LINES = 0.1, 0.5, 0.9  # where, in the range of possible gains, to look for two that differ
+
+
+class RelativeOperator(BellmanOperator):
+    """T at gamma 1, where w is the bias, and matters only up to a constant."""
+
+    @property
+    def has_gain(self) -> Array:
+        return jnp.bool_(True)
+
+    def linear_system(
+        self, rule: DecisionRule, w: Array, damping: Array | float = 0.0
+    ) -> LinearSystem:
+        return LinearSystem.relative(
+            self.chain(rule, w), len(w), self.discount.damped(damping).gamma
+        )
+
+
+class Average(Criterion[BellmanOperator]):
+    """lim (1 / n) E sum_{t < n} r_t, which must be the same from every state."""
+
+    def operator(self, operator: BellmanOperator, policy: Array | None) -> BellmanOperator:
+        return RelativeOperator(**vars(super().operator(operator, policy)))
+
+    def bound(self, operator: BellmanOperator, backup: Backup) -> ErrorBound:
+        """Odoni: the gain lies between the least and the greatest entry of T w - w."""
+        gain = backup.v.gain + (backup.least_residual / 2 + backup.greatest_residual / 2)
+        expected = backup.half_span + backup.rounding_error
+        proven = expected + operator.summation_error(backup.w_norm)
+        return ErrorBound(gain, proven, expected, backup.half_span, backup.half_span, abs(gain))
+
+    def diagnose(
+        self,
+        operator: BellmanOperator,
+        backup: Backup,
+        improvement: Improvement,
+        needed: Array,
+        most_passes: Array,
+    ) -> Array:
+        """A closed set's gain is a mean of its residuals, so two sets may prove to differ."""
+        (rule, residual), R, error = improvement, operator.R, backup.rounding_error
+
+        def search(_: Array) -> Array:
+            policy = likely(rule.policy)
+            chain = operator.P.restrict(policy)
+
+            def policy_leaks(outside: Array) -> Array:
+                return may_enter(chain, outside, R.dtype)[:, 0]
+
+            def any_action_leaks(outside: Array) -> Array:
+                return (may_enter(operator.P, outside, R.dtype) & (R != -jnp.inf)).any(1)
+
+            # Every gain lies within the residuals, and within the rewards.
+            least, most = extremes(operator.selection.mean(R, policy) - backup.v.gain)
+            low = jnp.maximum(backup.least_residual, least)
+            high = jnp.minimum(backup.greatest_residual, most)
+
+            def separates(share: Array) -> Array:
+                """Whether the policy can stay above a line that some states can't get up to."""
+                line = low + share * (high - low)
+                rich = anywhere(
+                    closed_part(policy_leaks, residual > line + error, needed, most_passes)
+                )
+                below = rich & (residual < line - error)
+                return anywhere(closed_part(any_action_leaks, below, needed, most_passes))
+
+            return status_if(lax.map(separates, np.array(LINES, R.dtype)), Status.GAIN_VARIES)
+
+        return when(needed, search, jnp.int32(Status.CONVERGED))
+
+    def norms(self, operator: BellmanOperator, *values: Values) -> list[Array]:
+        return [abs(v.gain) for v in values]
+
+    def restore(
+        self, given: BellmanOperator, v: Values, q: Array, rule: DecisionRule, converged: Array
+    ) -> FixedPoint:
+        return FixedPoint(Root(v.w - v.w[0], jnp.zeros_like(v.gain), v.gain, q - v.w[0]), rule)
+
+    def present(self, root: Root) -> tuple[Array, Array | None]:
+        return -root.w[0], root.gain  # 0 already, but so must its derivative be
+
+    def ended(self, model: Model, v: Array) -> Array:
+        return v  # a terminal state has a bias like any other

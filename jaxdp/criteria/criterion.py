@@ -1,0 +1,123 @@
+"""What the driver asks of a criterion. The defaults suit one that needs nothing special."""
+
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar, cast
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.status import Status
+from jaxdp.core.tree import Tree
+from jaxdp.methods.method import Method, Start
+from jaxdp.model.checked import Model
+from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
+from jaxdp.operators.policy import DecisionRule
+from jaxdp.xla.fusion import together
+from jaxdp.xla.reductions import magnitudes
+
+Reduced = TypeVar("Reduced", bound=BellmanOperator)
+
+
+class ErrorBound(NamedTuple):
+    """The best estimate that one backup allows: the backup's w, with this gain.
+
+    Attributes:
+        proven: Bounds the error of the answer; may be inf.
+        expected: The part that more iterations can bring down, or a guess where nothing is proven.
+        residual: The norm of the residual with this gain.
+        resolved_residual: The same, less the rounding that huge values can't avoid.
+        size: The size of the answer.
+    """
+
+    gain: Array
+    proven: Array
+    expected: Array
+    residual: Array
+    resolved_residual: Array
+    size: Array
+
+
+class Root(NamedTuple):
+    """Values that solve the model's equation: v = w + level, and action values q + level."""
+
+    w: Array
+    level: Array
+    gain: Array  # per step, beyond what the level explains; 0 except for average reward
+    q: Array
+
+
+class FixedPoint(NamedTuple):
+    """A root, the rule that earns it, and the states that are in truth worth -inf."""
+
+    root: Root
+    rule: DecisionRule
+    improper: Array | None = None
+
+
+class Criterion(Tree, Generic[Reduced]):
+    """What is maximised. `Reduced` is the kind of operator that the loop iterates for it."""
+
+    often_needs_certificate: ClassVar[bool] = False
+    """Whether a plain call does best to compile the certificate at once."""
+
+    def operator(self, operator: BellmanOperator, policy: Array | None) -> BellmanOperator:
+        """The operator whose fixed point is asked for: the model's, or that of a policy."""
+        return operator if policy is None else operator.follow(policy)
+
+    def check(self, operator: BellmanOperator) -> Array:
+        """Whether the criterion applies to the operator, as a status."""
+        return jnp.int32(Status.CONVERGED)
+
+    def reduce(self, operator: BellmanOperator, needed: Array) -> tuple[Self, Reduced]:
+        """An operator with a single fixed point, and the criterion with what that took."""
+        return self, cast(Reduced, operator)
+
+    def adapt(
+        self, given: BellmanOperator, reduced: Reduced, method: Method, start: Start
+    ) -> tuple[Reduced, Start]:
+        """The operator that the method is to iterate, and where it starts."""
+        return reduced, start
+
+    def bound(self, operator: Reduced, backup: Backup) -> ErrorBound:
+        """The bound from a backup's residuals."""
+        raise NotImplementedError
+
+    def diagnose(
+        self,
+        operator: Reduced,
+        backup: Backup,
+        improvement: Improvement,
+        needed: Array,
+        most_passes: Array,
+    ) -> Array:
+        """If `needed`, look for proof that there is no answer, and give it as a status."""
+        return jnp.int32(Status.CONVERGED)
+
+    def believes(self, operator: Reduced, status: Array) -> Array | bool:
+        """Whether the operator's own problem may fail as the equation of its error did."""
+        return True
+
+    def with_margin(
+        self, equation: Reduced, v: Values, side: Array, margin: Array, tol: Array
+    ) -> tuple[Reduced, Array]:
+        """The equation of v's error and its tolerance, changed to allow for an unknown horizon."""
+        return equation, tol
+
+    def norms(self, operator: BellmanOperator, *values: Values) -> list[Array]:
+        """The size of each as an answer."""
+        levels = together([operator.discount.level(v.gain) for v in values])
+        return magnitudes(*(v.w + level for v, level in zip(values, levels, strict=True)))
+
+    def restore(
+        self, given: BellmanOperator, v: Values, q: Array, rule: DecisionRule, converged: Array
+    ) -> FixedPoint:
+        """The fixed point of the given operator, from that of the reduced one."""
+        level = given.discount.level(v.gain)
+        return FixedPoint(Root(v.w, level, jnp.zeros_like(level), q), rule)
+
+    def present(self, root: Root) -> tuple[Array, Array | None]:
+        """The level that users see added to w, and the gain, if they see one."""
+        return root.level, None
+
+    def ended(self, model: Model, v: Array) -> Array:
+        """Values, with what the terminal states are known to be worth."""
+        return model.ended(v)

@@ -1,0 +1,1 @@
+"""One infinite-horizon solve, from a checked model to a `Solution`. Start at `solve.py`."""

@@ -1,0 +1,106 @@
+"""The one derivative rule.
+
+At a solution the Bellman residual is zero, whatever the parameters. Differentiating that identity
+gives the linear system of the solution's own policy, so no iteration is ever stored. The rule is
+written in terms of its own results, which makes it right to any order.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.criteria.criterion import Root
+from jaxdp.linear.refinement import solve_exactly
+from jaxdp.linear.system import LinearSystem
+from jaxdp.operators.bellman import BellmanOperator
+from jaxdp.operators.policy import DecisionRule, as_probs
+from jaxdp.xla.calculus import partial_jvp, refuse_differentiation, with_derivative_of
+from jaxdp.xla.control import varying
+from jaxdp.xla.reductions import anywhere
+
+
+def differentiable(operator: BellmanOperator, root: Root, rule: DecisionRule, ok: Array) -> Root:
+    """A root that was found without derivatives, as a function of the operator.
+
+    Unless it is `ok`, its derivatives are NaN. In states where the rule stops, v is constant.
+    """
+    return _implicit(sanitize(operator, ok), root, rule, ok)
+
+
+def sanitize(operator: BellmanOperator, ok: Array) -> BellmanOperator:
+    """The operator, with numbers that can't put NaN into other members' derivatives unless `ok`."""
+
+    def harmless(x: Array) -> Array:
+        return with_derivative_of(jnp.where(ok, x, 0.5), x)
+
+    discount, temperature = jax.tree.map(
+        harmless, (operator.discount, operator.selection.temperature)
+    )
+    return operator.replace(
+        discount=discount, selection=operator.selection.replace(temperature=temperature)
+    )
+
+
+@jax.custom_jvp
+def _implicit(operator: BellmanOperator, root: Root, rule: DecisionRule, ok: Array) -> Root:
+    return varying(root, (refuse_differentiation(operator), rule, ok))
+
+
+def _implicit_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Root, Root]:
+    operator, known, rule, ok = primals
+    root, fixed = _implicit(*primals), lax.stop_gradient(operator)
+    policy = fixed.selection.gradient(known.q, rule.policy)
+    system = fixed.linear_system(rule.replace(policy=policy), known.w)
+    # A failure has no policy, and spoils the derivative in every action.
+    probs = jnp.where(ok, as_probs(policy, known.q), 1 / known.q.shape[1])
+    allowed = known.q > -jnp.inf
+
+    def equation(operator: BellmanOperator, root: Root) -> tuple[Array, Array]:
+        """The residual and the action values. Only their derivatives are ever computed."""
+        future = operator.expect(root.w) + operator.expect_level(root.level)
+        future = with_derivative_of(jnp.where(ok & allowed, future, 0), future)
+        q = operator.unmasked_q(future, operator.discount.gain(root.level) + root.gain)
+        q = jnp.where(allowed, with_derivative_of(known.q, q), known.q)
+        value = operator.selection.locally(q, probs)
+        return (value if rule.stops is None else jnp.where(rule.stops & ok, 0, value)) - root.w, q
+
+    def change(x: Array) -> Root:
+        """What a solution of the linear system stands for."""
+        gain = jnp.where(ok, system.deflation, 0) * x[0]
+        return Root(
+            x, fixed.discount.level(gain), jnp.where(fixed.discount.is_one, gain, 0), known.q
+        )
+
+    def moved(x: Array) -> tuple[Array, Array]:
+        return equation(operator, jax.tree.map(jnp.add, root, change(x))._replace(q=root.q))
+
+    _, (b, direct) = partial_jvp(lambda operator: equation(operator, root), operator, tangents[0])
+    _, linear = jax.linearize(moved, 0 * known.w)
+    x = solve_linear(lambda x: -linear(x)[0], system, b, ok)
+    return root, change(x)._replace(q=direct + linear(x)[1])
+
+
+_implicit.defjvp(_implicit_jvp, symbolic_zeros=True)
+
+
+def solve_linear(
+    apply: Callable[[Array], Array], system: LinearSystem, b: Array, ok: Array
+) -> Array:
+    """Solve `apply(x) = b`, differentiably, where `system` is the same equation in solvers' form.
+
+    A failure gives NaN, unless b is zero: then a member of a batch that the caller has masked out
+    leaves shared gradients alone.
+    """
+
+    def solver(system: LinearSystem) -> Callable[[Any, Array], Array]:
+        def solve(_: Any, b: Array) -> Array:
+            x, solved = solve_exactly(system, b, ok)
+            return jnp.where(anywhere(b != 0), jnp.where(ok & solved, x, jnp.nan), 0)
+
+        return solve
+
+    flipped = system.replace(transposed=not system.transposed)
+    return lax.custom_linear_solve(apply, b, solver(system), solver(flipped))

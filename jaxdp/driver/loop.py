@@ -1,0 +1,139 @@
+"""The one loop: back up, judge, and step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.core.rounding import default_tolerance, roundoff
+from jaxdp.criteria.criterion import Criterion, ErrorBound
+from jaxdp.driver.monitor import Monitor
+from jaxdp.driver.run import Estimate, Run
+from jaxdp.driver.stopping import Progress, judge
+from jaxdp.methods.method import Method
+from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
+from jaxdp.operators.policy import DecisionRule, as_actions, as_probs
+from jaxdp.xla.control import batch_max, placeholder, select, varying, when
+from jaxdp.xla.fusion import together
+
+
+class Result(NamedTuple):
+    """A run's answer, E w[s'] there if that is costly to compute again, and what was recorded."""
+
+    answer: Estimate
+    future: Array | None
+    monitor: Monitor
+
+
+class LoopState(NamedTuple):
+    """The next iterate, and what was learnt of the last one."""
+
+    v: Values
+    memory: Any
+    backup: Backup
+    rule: DecisionRule
+    bound: ErrorBound
+    progress: Progress
+    monitor: Monitor
+
+
+@jax.jit
+def iterate(
+    criterion: Criterion, method: Method, run: Run, monitor: Monitor, is_needed: Array
+) -> Result:
+    """Run a method to its end."""
+
+    def is_running(state: LoopState) -> Array:
+        return batch_max(state.progress.is_running)
+
+    def advance(state: LoopState) -> LoopState:
+        # Or XLA would hoist parts of this out of the loop, into arrays that cost more to read.
+        operator, stopping, state = lax.optimization_barrier((run.operator, run.stopping, state))
+        is_first = state.progress.iterations == 0
+        backup = operator.backup(state.v, is_zero=is_first & run.starts_at_zero)
+        improvement = _improve(method, run, backup, state.rule, is_first)
+        bound = together(criterion.bound(operator, backup))
+        progress = judge(stopping, criterion, operator, backup, improvement, bound, state.progress)
+        monitor = state.monitor.observe(run, method, backup, improvement.rule, bound, progress)
+
+        target = stopping.target_residual(operator, backup, bound, progress.is_running)
+        progress, target = together((progress.with_step_counted(), target), done=backup)
+
+        def step(_: tuple[Values, Any]) -> tuple[Values, Any]:
+            v, memory = method.step(operator, backup, improvement, state.memory, target)
+            return operator.normalize(v, backup), memory
+
+        v, memory = when(progress.is_running, step, (state.v, state.memory))
+        last = backup.replace(v=None)  # a run ends without a step, so this v is the state's
+        return LoopState(v, memory, last, improvement.rule, bound, progress, monitor)
+
+    state = lax.while_loop(is_running, advance, _first_state(method, run, monitor, is_needed))
+    return Result(_estimate(method, run, state), state.backup.future, state.monitor)
+
+
+def _first_state(method: Method, run: Run, monitor: Monitor, is_needed: Array) -> LoopState:
+    """The first iterate, and zeros for what has not been learnt yet."""
+    operator, zero = run.operator, jnp.zeros((), run.operator.R.dtype)
+    v = Values(jnp.zeros(len(operator.R), zero.dtype) if run.w is None else run.w, zero)
+    blank = placeholder(BellmanOperator.backup, operator, v, is_zero=run.starts_at_zero)
+    state = LoopState(
+        v=v,
+        memory=method.first_memory(blank),
+        backup=blank.replace(v=None),
+        rule=_in_form_of(run.first_rule, blank.greedy.rule, operator),
+        bound=ErrorBound(*(zero for _ in ErrorBound._fields)),
+        progress=Progress.start(run.status, is_needed, zero),
+        monitor=monitor,
+    )
+    return varying(state, run.status)
+
+
+def _improve(
+    method: Method, run: Run, backup: Backup, current: DecisionRule, is_first: Array
+) -> Improvement:
+    """The method's next rule, unless the first one was given."""
+    operator, first = run.operator, run.first_rule
+    incumbent = _in_form_of(current, backup.greedy.rule.replace(policy=run.incumbent), operator)
+    rule, residual = method.improve(operator, backup, select(is_first, incumbent, current))
+    improvement = Improvement(_in_form_of(current, rule, operator), residual)
+    if first is None:
+        return improvement
+    first = _in_form_of(current, first, operator)
+    return when(is_first & run.is_main, lambda _: operator.improvement(backup, first), improvement)
+
+
+def _in_form_of(
+    other: DecisionRule | None, rule: DecisionRule, operator: BellmanOperator
+) -> DecisionRule:
+    """The rule, with probabilities if the other has them, so that a loop can carry either."""
+    if other is None or other.policy.ndim == 1:
+        return rule
+    return rule.replace(policy=as_probs(rule.policy, operator.R))
+
+
+def _estimate(method: Method, run: Run, state: LoopState) -> Estimate:
+    """What the last backup proves."""
+    # Or XLA would store what this shares with the final q, which is slower than repeating it.
+    operator = lax.optimization_barrier(run.operator)
+    bound, progress = state.bound, state.progress
+    backup, dtype = state.backup.replace(v=state.v), state.v.w.dtype
+
+    # Near the solution, true ties differ by about the residual that is left.
+    is_near = bound.expected <= default_tolerance(dtype) * bound.size
+    slack = backup.rounding_error + jnp.where(is_near, bound.residual, 0)
+    slack = jnp.maximum(slack, run.tie_slack)
+    rule = operator.greedy(backup, method.incumbent(DecisionRule(run.incumbent), state.rule), slack)
+    rule = rule.replace(policy=as_actions(rule.policy))
+
+    # A greedy policy loses twice the bound at most, and the slack of its ties as much again.
+    v, loss = Values(state.v.w, bound.gain), 4 * bound.proven
+    estimate = Estimate(
+        v, rule, bound.proven, loss, bound.size, slack, progress.iterations, progress.status
+    )
+    if not method.is_textbook:
+        return estimate
+    # An iterate lags the estimate that is made from it by a level.
+    lag = abs(operator.discount.level(bound.gain - state.v.gain)) * (1 + 4 * roundoff(dtype))
+    as_it_is = estimate._replace(v=state.v, error_bound=bound.proven + lag)
+    return select(run.stopping.wants_iterate | ~estimate.has_finished, as_it_is, estimate)

@@ -1,0 +1,39 @@
+"""A plain call, outside any transformation: it can look at its result, and raise."""
+
+from jaxdp.core.status import Status, enforce
+from jaxdp.core.tree import is_concrete
+from jaxdp.driver.problem import Problem
+from jaxdp.driver.solution import Solution
+from jaxdp.driver.solve import solve
+from jaxdp.methods.inexact import InexactPolicyIteration
+
+
+def solve_now(problem: Problem) -> Solution:
+    """The solution, or an error. The certificate is compiled only once an answer needs it."""
+    certifies = problem.criterion.often_needs_certificate
+    lenient = problem.with_settings(strict=False)  # an error carries the last iterate
+    solution = solve(lenient.with_settings(certifies=certifies))
+    if not is_concrete(solution.status):  # a caller's jit closed over every argument
+        return solve(problem)
+
+    status = Status(solution.status.item())
+    if status in (Status.PRECISION, Status.STALLED) and not certifies:
+        certified = solve(_continued(lenient, solution))
+        solution = certified.replace(iterations=solution.iterations, trace=solution.trace)
+    elif status == Status.CONVERGED:
+        return solution
+    elif status.is_bad_input:
+        enforce(problem.model.checks() + problem.checks())
+    return solution.check() if problem.settings.strict else solution
+
+
+def _continued(problem: Problem, solution: Solution) -> Problem:
+    """The same problem, for the default method to take up from a solution."""
+    return problem.with_settings(
+        method=InexactPolicyIteration(),
+        v0=solution.v,
+        policy0=solution.policy if problem.policy is None else None,
+        max_iterations=float("inf"),
+        wants_iterate=False,
+        trace=0,
+    )

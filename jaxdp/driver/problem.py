@@ -1,0 +1,115 @@
+"""One call of an infinite-horizon solver, in a form that `jit` takes."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.rounding import roundoff
+from jaxdp.core.status import Check, Status
+from jaxdp.core.tree import Tree, static
+from jaxdp.criteria.criterion import Criterion
+from jaxdp.driver.run import Run
+from jaxdp.driver.stopping import StoppingRule
+from jaxdp.methods.method import Method, Start
+from jaxdp.model.checked import Model
+from jaxdp.model.checks import policy_checks, value_checks
+from jaxdp.operators.bellman import BellmanOperator
+from jaxdp.operators.parameters import Parameters
+from jaxdp.operators.policy import DecisionRule, as_actions, effective
+from jaxdp.xla.reductions import magnitude
+
+MOST_ITERATIONS = 2.0**30  # a larger cap would overflow the counter
+
+
+class Settings(Tree):
+    """How a solve is to run. `solvers.infinite.Options` has the user's side of these.
+
+    Attributes:
+        wants_iterate: Whether to return the last iterate itself, not an estimate made from it.
+        certifies: Whether to compile the certificate; without it, an answer that needs one fails.
+    """
+
+    method: Method
+    v0: Array | None
+    policy0: Array | None
+    tol: Any
+    has_tol: Any
+    max_iterations: Any
+    wants_iterate: Any
+    strict: Any
+    trace: int = static()
+    progress: bool = static()
+    certifies: bool = static(default=True)
+
+    def main_run(
+        self, criterion: Criterion, given: BellmanOperator, reduced: BellmanOperator, status: Array
+    ) -> Run:
+        """The run that the caller asked for."""
+        rule = None
+        if self.policy0 is not None and self.method.is_textbook:  # otherwise it only wins ties
+            rule = DecisionRule(self.policy0)
+        operator, start = criterion.adapt(given, reduced, self.method, Start(self.v0, rule))
+        if operator.reward_error is not None:  # the loop needs only the greatest
+            operator = operator.replace(reward_error=operator.reward_error.max())
+        first = jnp.zeros(len(given.R), jnp.int32)
+        incumbent = first if self.policy0 is None else as_actions(self.policy0)
+        no_slack = jnp.zeros((), given.R.dtype)
+        stopping = self._stopping_rule(reduced)
+        return Run(
+            operator, stopping, start.w, start.rule, incumbent, no_slack, jnp.bool_(True), status
+        )
+
+    def _stopping_rule(self, operator: BellmanOperator) -> StoppingRule:
+        dtype = operator.R.dtype
+        # What rounding leaves of the start, or of the usual reward, is as good as 0.
+        u, least_size = roundoff(dtype), jnp.zeros((), dtype)
+        if self.v0 is not None:
+            least_size += u**2 * magnitude(self.v0)
+        if operator.resolution is not None:
+            least_size += jnp.where(operator.resolution < jnp.inf, u * operator.resolution, 0)
+        cap = jnp.minimum(jnp.asarray(self.max_iterations, float), MOST_ITERATIONS)
+        return StoppingRule(
+            tol=jnp.asarray(self.tol, dtype),
+            has_tol=jnp.asarray(self.has_tol, bool),
+            max_iterations=cap.astype(jnp.int32),
+            least_size=least_size,
+            wants_iterate=jnp.asarray(self.wants_iterate, bool),
+            watched_iterations=jnp.int32(self.trace - 1 if self.method.is_textbook else 0),
+            aim=self.method.aim,
+        )
+
+
+class Problem(Tree):
+    """A model and a criterion. With a `policy`, its values are asked for, not the optimal ones."""
+
+    model: Model
+    parameters: Parameters
+    criterion: Criterion
+    policy: Array | None
+    settings: Settings
+
+    def checks(self) -> list[Check]:
+        """The rules for everything but the model."""
+        model, settings, checks = self.model, self.settings, self.parameters.checks()
+        for policy in (self.policy, settings.policy0):
+            if policy is not None:
+                checks += policy_checks(policy, model.rewards, model.terminal)
+        if settings.v0 is not None:
+            checks += value_checks(model.ended(settings.v0), "v0")
+        broken = jnp.logical_not((settings.tol >= 0) & (settings.max_iterations >= 0))
+        return [*checks, Check(Status.BAD_LIMIT, broken, lambda: Status.BAD_LIMIT.advice)]
+
+    def with_settings(self, **changes: Any) -> "Problem":
+        """The same problem, solved in another way."""
+        return self.replace(settings=self.settings.replace(**changes))
+
+    def in_effect(self) -> "Problem":
+        """The same problem in the model's precision, without what it says of terminal states."""
+        model, v0 = self.model, self.settings.v0
+        policy, policy0 = (
+            None if x is None else effective(x, model) for x in (self.policy, self.settings.policy0)
+        )
+        if v0 is not None:
+            v0 = model.ended(jnp.where(v0 == -jnp.inf, 0, v0)).astype(model.rewards.dtype)
+        return self.replace(policy=policy).with_settings(v0=v0, policy0=policy0)

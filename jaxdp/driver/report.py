@@ -1,0 +1,93 @@
+"""From a fixed point to the `Solution` that users see."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.status import Status, is_among
+from jaxdp.criteria.criterion import FixedPoint, Root
+from jaxdp.driver.derivative import sanitize
+from jaxdp.driver.monitor import Monitor
+from jaxdp.driver.problem import Problem
+from jaxdp.driver.run import Estimate
+from jaxdp.driver.solution import Solution, Trace
+from jaxdp.xla.calculus import spoiled
+from jaxdp.xla.fusion import together
+from jaxdp.xla.reductions import anywhere
+
+# How a run may end and still have a bound; an unbounded one has only its last iterate.
+BOUNDED = (
+    Status.CONVERGED,
+    Status.MAX_ITERATIONS,
+    Status.PRECISION,
+    Status.STALLED,
+    Status.GAIN_VARIES,
+)
+
+
+class Outcome(NamedTuple):
+    """What a search found. Unless that `is_valid`, and so may be shown, the root holds zeros."""
+
+    fixed_point: FixedPoint
+    is_valid: Array
+    error_bound: Array
+    loss_bound: Array
+    status: Array
+    iterations: Array
+    trace: Trace | None
+
+    @classmethod
+    def of(cls, point: FixedPoint, answer: Estimate, monitor: Monitor, strict: Array) -> Self:
+        """Keep what can be stood by."""
+        status, improper = answer.status, point.improper
+        converged, is_bounded = status == 0, is_among(status, *BOUNDED)
+        is_valid = converged | ((is_bounded | (status == Status.UNBOUNDED)) & ~strict)
+        if improper is not None:  # only the certificate shows that their loops all cost
+            is_bounded &= converged | ~anywhere(improper)
+            improper &= converged
+        error, loss = (
+            jnp.where(is_bounded & (x >= 0), x, jnp.inf)
+            for x in (answer.error_bound, answer.loss_bound)
+        )
+        is_valid, error, loss, status = together((is_valid, error, loss, status))
+        root = jax.tree.map(lambda x: jnp.where(is_valid, x, 0), point.root)
+        trace = monitor.finish(answer.iterations, converged, error)
+        point = FixedPoint(root, point.rule, improper)
+        return cls(point, is_valid, error, loss, status, answer.iterations, trace)
+
+
+def report(problem: Problem, outcome: Outcome, root: Root) -> Solution:
+    """The solution, given the outcome's root with its derivatives."""
+    model, criterion, is_valid = problem.model, problem.criterion, outcome.is_valid
+    _, rule, improper = outcome.fixed_point
+    level, gain = criterion.present(root)
+    v = criterion.ended(model, root.w + level)
+    if improper is not None:
+        v = jnp.where(improper, -jnp.inf, v)
+
+    operator = sanitize(problem.parameters.operator(model, problem.policy), is_valid)
+    if problem.policy is None:
+        # Without the level, which would round away the differences between actions.
+        actions, mixed = rule.policy, operator.selection.choose(root.q, rule.policy).mixed
+        q, loss = root.q + level, outcome.loss_bound
+    else:  # the root has the values of the policy's own actions alone
+        q = operator.q(operator.expect(v)) if improper is None else operator.q_of_any(v)
+        _, actions, mixed = operator.selection.choose(q)
+        q, loss = q - root.gain, jnp.full_like(outcome.loss_bound, jnp.inf)
+
+    v, q, gain, mixed = spoiled((v, model.ended_q(q, v[:, None]), gain, mixed), is_valid)
+    trace = outcome.trace and outcome.trace._replace(v=criterion.ended(model, outcome.trace.v))
+    return Solution(
+        v=v,
+        q=q,
+        policy=jnp.where(is_valid, actions, -1),
+        error_bound=outcome.error_bound,
+        loss_bound=loss,
+        status=outcome.status,
+        iterations=outcome.iterations,
+        trace=trace,
+        gain=gain,
+        mixed=mixed,
+    )

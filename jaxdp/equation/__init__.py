@@ -1,1 +1,0 @@
-"""The Bellman equation: backups, choices, criteria and their error bounds."""

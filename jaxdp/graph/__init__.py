@@ -1,0 +1,1 @@
+"""Which states can reach which."""

@@ -1,0 +1,1 @@
+"""The linear system of a policy, and its solvers."""

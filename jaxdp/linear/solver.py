@@ -1,0 +1,70 @@
+"""What is asked of the solvers of a policy's system, and what they give."""
+
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.linear.system import LinearSystem
+
+LEAST_KRYLOV_BUDGET = 32  # with fewer products to spend, BiCGSTAB is not worth starting
+MOST_BUDGET = 1 << 16  # so that a hopeless solve comes back, and the run can be judged
+
+
+class Request(NamedTuple):
+    """What is asked of a solve.
+
+    Attributes:
+        target: The norm of the residual to reach; inf asks for nothing.
+        budget: The most products with the chain to spend.
+        may_overshoot: If not, the result of BiCGSTAB counts only if it reaches the target.
+    """
+
+    target: Array
+    budget: Array
+    may_overshoot: Array | bool = True
+
+
+class Experience(NamedTuple):
+    """What earlier systems of the same run have taught.
+
+    Attributes:
+        krylov_budget: BiCGSTAB is tried only with this budget or more.
+        has_krylov_failed: Whether it has just been in vain; sweeps then get a turn.
+        prefers_direct: Whether to skip iteration, given the budget for a direct solve.
+    """
+
+    krylov_budget: Array
+    has_krylov_failed: Array
+    prefers_direct: Array
+
+    @classmethod
+    def none(cls) -> "Experience":
+        """Before the first system."""
+        return cls(jnp.int32(LEAST_KRYLOV_BUDGET), jnp.bool_(False), jnp.bool_(False))
+
+    def put_off_krylov(self, budget: Array) -> "Experience":
+        """The same, with BiCGSTAB put off until it has this budget."""
+        return self._replace(krylov_budget=jnp.maximum(self.krylov_budget, budget))
+
+
+class Correction(NamedTuple):
+    """An approximate solution. Sweeps never pass the exact one, but BiCGSTAB `may_overshoot`."""
+
+    x: Array
+    residual_norm: Array
+    may_overshoot: Array
+    experience: Experience
+
+
+class DirectSolver(Protocol):
+    """A solver whose cost is known beforehand, however the chain mixes. `choice.py` lists them."""
+
+    def cost(self, system: LinearSystem) -> int | None:
+        """What a solve costs, in sweeps; None if this solver doesn't take the system."""
+
+    def workspace(self, system: LinearSystem) -> int:
+        """The bytes that a solve needs."""
+
+    def solve(self, system: LinearSystem, b: Array) -> Array:
+        """The solution, to rounding. Not finite if the system is singular."""

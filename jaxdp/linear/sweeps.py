@@ -1,0 +1,42 @@
+"""Plain sweeps of `x = G x + b`: they always converge, and fast if the chain mixes."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.linear.system import LinearSystem
+from jaxdp.xla.control import until_stable
+
+BLOCK = 2  # sweeps between two looks at the residual
+GRACE = 1.5  # one block may be this much slower than the rest
+
+
+class Attempt(NamedTuple):
+    """An approximate solution, the norm of its residual, and the products with G spent on it."""
+
+    x: Array
+    residual_norm: Array
+    spent: Array
+
+
+def sweeps(
+    system: LinearSystem, b: Array, target: Array, budget: Array, slowest: Array
+) -> tuple[Attempt, Array]:
+    """Sweep for as long as each block leaves about `slowest` of the residual, or less.
+
+    Also gives the iterate before the last, whose residual is the difference of the two.
+    """
+
+    def block(state: tuple[Attempt, Array, Array]) -> tuple[tuple[Attempt, Array, Array], Array]:
+        (x, last_norm, spent), before, allowed = state
+        for _ in range(BLOCK):  # the barrier keeps XLA from fusing one sweep into the next
+            before, x = x, lax.optimization_barrier(b + system.sweep(x))
+        norm, spent = system.norm(x - before), spent + BLOCK
+        allowed = slowest * jnp.minimum(allowed, GRACE * last_norm)
+        going = (norm > target) & (spent < budget) & (norm <= allowed)
+        return (Attempt(x, norm, spent), before, allowed), going
+
+    unknown = jnp.full((), jnp.inf, b.dtype)
+    start = Attempt(b, unknown, jnp.int32(0)), b, unknown
+    return until_stable(block, start, (target < jnp.inf) & (budget > 0))[:2]

@@ -1,0 +1,135 @@
+"""The linear equation of one policy, in the form that its solvers share."""
+
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.rounding import roundoff
+from jaxdp.core.tree import Tree, static
+from jaxdp.graph.reachability import stays_put
+from jaxdp.model.transitions import Transitions
+from jaxdp.xla.arrays import lookup
+from jaxdp.xla.calculus import transpose
+from jaxdp.xla.control import when
+from jaxdp.xla.reductions import anywhere, magnitude, rough_sums
+
+LAZINESS = 0.25  # the part of each relative sweep that stays put, against periodic chains
+
+
+class LinearSystem(Tree):
+    """`x - gamma P x + deflation * x[0] = b`, or its transpose, for the chain P of a policy.
+
+    Near gamma 1 the common level of the values is the slowest thing to converge. If some state
+    stays put, `scale` solves each state's self-loop in closed form, as Jacobi's method does, and
+    `deflation` is 0. Otherwise deflation takes the level out of x: `deflation * x[0]` is the gain.
+
+    Attributes:
+        moving: False where the row is `x / scale = b`: the state stays put, or stops.
+        stops: The states whose row is `x = b`.
+        anchor: For a chain with several closed classes, each state's stand-in for state 0.
+        is_relative: Whether gamma is 1 and nothing stops, so that x holds relative values.
+    """
+
+    chain: Transitions
+    gamma: Array
+    deflation: Array
+    scale: Array
+    moving: Array
+    stops: Array | None = None
+    anchor: Array | None = None
+    is_relative: bool = static(default=False)
+    transposed: bool = static(default=False)
+
+    @classmethod
+    def absolute(
+        cls,
+        chain: Transitions,
+        states: int,
+        gamma: Array,
+        delta: Array,
+        stops: Array | None,
+        may_deflate: Array,
+    ) -> Self:
+        """The system of a chain that is discounted or stops. `delta` is 1 - gamma."""
+        leave = 1 - chain.stay(states)[:, 0].astype(gamma.dtype)
+        moving = leave > 2 * roundoff(gamma.dtype)
+        diagonal = delta + jnp.where(moving, gamma * leave, 0)
+        if stops is not None:
+            moving, diagonal = moving & ~stops, jnp.where(stops, 1, diagonal)
+        deflates = may_deflate & ~anywhere(~moving)
+        scale = jnp.where(deflates, 1, 1 / diagonal)
+        return cls(chain, gamma, jnp.where(deflates, gamma, 0), scale, moving, stops)
+
+    @classmethod
+    def relative(cls, chain: Transitions, states: int, gamma: Array) -> Self:
+        """The system of a gain and a bias."""
+        scale = jnp.full(states, 1 - LAZINESS, gamma.dtype)
+        return cls(chain, gamma, gamma, scale, jnp.ones(states, bool), is_relative=True)
+
+    @property
+    def size(self) -> int:
+        """The number of unknowns."""
+        return len(self.scale)
+
+    @property
+    def dtype(self) -> Any:
+        """The precision of the system."""
+        return self.scale.dtype
+
+    def compact(self) -> Self:
+        """The same system, with its chain gathered."""
+        return self.replace(chain=self.chain.compact())
+
+    def with_rare_moves(self) -> Self:
+        """The same system, in which a state that leaves too rarely for `1 - stay` to show moves."""
+
+        def look(moving: Array) -> Array:
+            leaves = ~stays_put(self.chain, self.size)[:, 0]
+            return moving | (leaves if self.stops is None else leaves & ~self.stops)
+
+        return self.replace(moving=when(anywhere(~self.moving), look, self.moving))
+
+    def narrow(self) -> Self:
+        """A compact copy, in float32 where that is much faster."""
+        chain, dtype = self.chain.compact().narrow()
+        numbers = {name: getattr(self, name) for name in ("scale", "gamma", "deflation")}
+        return self.replace(
+            chain=chain, **{k: x.astype(dtype or x.dtype) for k, x in numbers.items()}
+        )
+
+    def sweep(self, x: Array) -> Array:
+        """G x, where the system is `x = G x + scale * b`; transposed, `x / scale` solves that."""
+        return transpose(self._sweep, x)(x) if self.transposed else self._sweep(x)
+
+    def _sweep(self, x: Array) -> Array:
+        ahead = self.gamma * self.chain.expect(x)[:, 0]
+        change = ahead - x - self.deflation * self.anchored(x)
+        return jnp.where(self.moving, x + self.scale * change, 0)
+
+    def anchored(self, x: Array) -> Array:
+        """`x[0]`, or each class's own."""
+        return x[:1] if self.anchor is None else lookup(x, self.anchor)
+
+    def gain(self, x: Array) -> Array:
+        """The gain that deflation took out of a solution."""
+        return self.deflation * x[0]
+
+    def to_sweeps(self, b: Array) -> Array:
+        """The constant term of the sweeps."""
+        return b if self.transposed else self.scale * b
+
+    def from_sweeps(self, x: Array) -> Array:
+        """The solution, from the fixed point of the sweeps."""
+        return self.scale * x if self.transposed else x
+
+    def residual(self, x: Array, b: Array) -> Array:
+        """`b` less the left side at x."""
+        if self.transposed:
+            z = x / self.scale
+            return b - (z - self.sweep(z))
+        return b - (x - self.sweep(x)) / self.scale
+
+    def norm(self, x: Array) -> Array:
+        """The norm in which the chain doesn't expand: the greatest value, or the total mass."""
+        return rough_sums(abs(x))[0] if self.transposed else magnitude(x)

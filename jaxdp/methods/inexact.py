@@ -1,0 +1,173 @@
+"""The default method: policy iteration that evaluates each policy only as far as pays.
+
+It is an inexact Newton method. Each step solves the greedy policy's linear system for a
+correction, to an accuracy that tightens as the residual falls, and within a budget that follows
+what held the last step back: more where that was the evaluation, less where it was the policy.
+
+From values with T v >= v, sweeps and exact solves rise to v* and never pass it, so they converge
+(Puterman, section 6.5). A step from anywhere else, or by BiCGSTAB, is usually a shortcut, but is
+a risk. If risks stop paying, the method evaluates exactly: it becomes policy iteration.
+"""
+
+import math
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.rounding import roundoff
+from jaxdp.linear.choice import solve_approximately
+from jaxdp.linear.solver import MOST_BUDGET, Experience, Request
+from jaxdp.linear.sweeps import BLOCK
+from jaxdp.methods.method import Method
+from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
+from jaxdp.xla.control import select
+from jaxdp.xla.fusion import together
+from jaxdp.xla.reductions import rough_sums
+
+FIRST_BUDGET = 64  # products with the policy's chain
+FORCING = 0.05  # the most of the residual that a step sets out to leave
+FORCING_PER_CHANGE = 0.1  # or this times the share of states whose action changed
+POLICY_FAULT = 4  # a residual this many times the last evaluation's is due to the new policy
+SPREADING_BUDGET = 256  # while the policy holds steps back, less than this goes to sweeps alone
+LEAST_RISKS, RISKS_PER_SIDE = 32, 4  # generous, since exact evaluation may be far slower
+TRUST_RADIUS = 16.0  # at gamma 1, a step may be this many times the span of the values
+FIRST_TRUST_RADIUS = 1e4  # total reward starts from a policy that ends, so it is trusted further
+
+
+class Safeguard(NamedTuple):
+    """How many `risks` have been taken since the residual was halved to its `record`."""
+
+    record: Array
+    risks: Array
+
+    def after(self, residual_norm: Array) -> "Safeguard":
+        """The count, given the residual that the last step led to."""
+        halved = Safeguard(residual_norm, jnp.int32(0))
+        return select(residual_norm < self.record / 2, halved, self)
+
+    def is_tripped(self, states: int) -> Array:
+        """Whether there have been more than enough steps for news to cross a square grid."""
+        return self.risks >= LEAST_RISKS + RISKS_PER_SIDE * math.isqrt(states)
+
+
+class Memory(NamedTuple):
+    """The last step.
+
+    Attributes:
+        residual_norm: That of the Bellman equation before the step; 0 if there has been none.
+        linear_residual_norm: That of the policy's system after it.
+        has_extrapolated: Whether it guessed the common level of the values.
+    """
+
+    policy: Array | None
+    residual_norm: Array
+    linear_residual_norm: Array
+    was_cut_short: Array
+    has_extrapolated: Array
+    budget: Array
+    experience: Experience
+    safeguard: Safeguard
+
+    @property
+    def is_empty(self) -> Array:
+        return self.residual_norm == 0
+
+
+class InexactPolicyIteration(Method):
+    """v <- v + x, where (I - gamma P_pi) x is about T v - v"""
+
+    aim: ClassVar[float] = 1 / 16  # the last step is cheap, and buys a digit
+    is_textbook: ClassVar[bool] = False
+
+    def first_memory(self, backup: Backup) -> Memory:
+        zero, policy = jnp.zeros_like(backup.v.gain), backup.greedy.rule.policy
+        return Memory(
+            policy=policy if policy.ndim == 1 else None,
+            residual_norm=zero,
+            linear_residual_norm=zero,
+            was_cut_short=jnp.bool_(False),
+            has_extrapolated=jnp.bool_(False),
+            budget=jnp.int32(FIRST_BUDGET),
+            experience=Experience.none(),
+            safeguard=Safeguard(zero + jnp.inf, jnp.int32(0)),
+        )
+
+    def step(
+        self,
+        operator: BellmanOperator,
+        backup: Backup,
+        improvement: Improvement,
+        memory: Memory,
+        target_residual: Array,
+    ) -> tuple[Values, Memory]:
+        (w, gain), (rule, residual) = backup.v, improvement
+        policy = None if memory.policy is None else rule.policy
+
+        # Where the level is a guess, lower it until T v >= v.
+        is_cold = memory.is_empty & (backup.w_norm == 0) & operator.has_gain
+        shift = jnp.where(is_cold | memory.has_extrapolated, backup.least_residual, 0)
+        is_too_high = shift - backup.least_residual > backup.rounding_error
+        norm = jnp.where(is_cold, 2 * backup.half_span, backup.residual_norm)
+
+        safeguard = memory.safeguard.after(norm)
+        is_wary = safeguard.is_tripped(len(w))
+        is_exact = is_wary | (operator.R.shape[1] == 1)  # one action leaves nothing to improve
+        forcing = jnp.where(is_exact, 0, _forcing(memory, norm, policy))
+        request = Request(
+            target=jnp.maximum(forcing * norm, target_residual / 2),
+            budget=_budget(memory, norm, may_shrink=~(is_wary & is_too_high)),
+            may_overshoot=~is_wary,
+        )
+        shift, is_too_high, norm, safeguard, request, damping = together(
+            (shift, is_too_high, norm, safeguard, request, _damping(operator, backup, memory, norm))
+        )
+
+        system = operator.linear_system(rule, w, damping)
+        # BiCGSTAB can't speed up news that spreads through a changing policy, and without
+        # deflation its overshoot sets the news back.
+        is_spreading = (request.budget < memory.budget) & (system.deflation == 0)
+        experience = memory.experience.put_off_krylov(jnp.where(is_spreading, SPREADING_BUDGET, 0))
+        found = solve_approximately(system, residual - shift, request, experience)
+
+        risks = safeguard.risks + (is_too_high | found.may_overshoot).astype(jnp.int32)
+        memory = Memory(
+            policy=policy,
+            residual_norm=norm,
+            linear_residual_norm=found.residual_norm,
+            was_cut_short=found.residual_norm > request.target,
+            has_extrapolated=system.deflation > 0,
+            budget=request.budget,
+            experience=found.experience,
+            safeguard=safeguard._replace(risks=risks),
+        )
+        return Values(w + found.x, gain + shift + system.gain(found.x)), memory
+
+
+def _forcing(memory: Memory, norm: Array, policy: Array | None) -> Array:
+    """The share of the residual that a step sets out to leave.
+
+    It is Eisenstat and Walker's second choice, or less where the policy has all but settled.
+    """
+    forcing = jnp.minimum((norm / memory.residual_norm) ** 2, FORCING)
+    if policy is not None and memory.policy is not None:
+        (changes,) = rough_sums(jnp.not_equal(policy, memory.policy).astype(jnp.int32))
+        forcing = jnp.minimum(
+            forcing, changes.astype(norm.dtype) * (FORCING_PER_CHANGE / len(policy))
+        )
+    return jnp.where(memory.is_empty, FORCING, forcing)
+
+
+def _budget(memory: Memory, norm: Array, may_shrink: Array) -> Array:
+    """Half as much if the policy held the last step back, and twice as much if the budget did."""
+    is_due_to_policy = (norm > POLICY_FAULT * memory.linear_residual_norm) & ~memory.is_empty
+    shrinks = may_shrink & is_due_to_policy & (norm > memory.residual_norm / 2)
+    grown = jnp.where(memory.was_cut_short, 2 * memory.budget, memory.budget)
+    return jnp.clip(jnp.where(shrinks, memory.budget >> 1, grown), BLOCK, MOST_BUDGET)
+
+
+def _damping(operator: BellmanOperator, backup: Backup, memory: Memory, norm: Array) -> Array:
+    """At gamma 1 a policy's system may be singular. Damping it is a trust region."""
+    radius = jnp.where(memory.is_empty & ~operator.has_gain, FIRST_TRUST_RADIUS, TRUST_RADIUS)
+    reach = radius * (backup.greatest_w - backup.least_w + norm)
+    return jnp.where(norm > 0, norm / reach, 0) + 2 * roundoff(norm.dtype)

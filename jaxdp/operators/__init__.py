@@ -1,0 +1,1 @@
+"""The Bellman operator and its parts: discount, expectation and selection."""

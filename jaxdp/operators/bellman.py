@@ -1,0 +1,310 @@
+"""The Bellman operator T, and what one application of it says of an iterate.
+
+Every criterion is the same equation in values w and a constant gain g:
+
+    w[s] + g = select_a (R[s, a] + gamma * E w[s'])
+
+Discounted values are v = w + g / (1 - gamma), so w stays small however near gamma is to 1. For
+average reward gamma is 1 and g is the reward per step. For total reward gamma is 1 and g is 0.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.core.rounding import in_units, roundoff, serial_error
+from jaxdp.core.tree import Tree
+from jaxdp.graph.reachability import may_enter
+from jaxdp.linear.system import LinearSystem
+from jaxdp.model.transitions import Transitions
+from jaxdp.model.wrappers import Followed
+from jaxdp.operators.discount import Discount
+from jaxdp.operators.expectation import Expectation
+from jaxdp.operators.policy import DecisionRule, policy_mean
+from jaxdp.operators.selection import Max, Selection
+from jaxdp.xla.arrays import scrambled
+from jaxdp.xla.calculus import with_derivative_of
+from jaxdp.xla.control import batch_max, varying, when
+from jaxdp.xla.fusion import together
+from jaxdp.xla.reductions import anywhere, extremes
+
+NEAR_THE_END = 1e3  # a span of this many rounding errors, from which digits start to matter
+
+
+class Values(NamedTuple):
+    """An iterate: v = w + gain / (1 - gamma)."""
+
+    w: Array
+    gain: Array
+
+
+class Improvement(NamedTuple):
+    """A decision rule pi, and its residual T_pi v - v."""
+
+    rule: DecisionRule
+    residual: Array
+
+
+class Backup(Tree):
+    """An iterate v, and what one application of T says of it.
+
+    Attributes:
+        future: E w[s'] for each pair, where that is costly to compute again; else None.
+        best: The selection's value in each state, less the gain.
+        greedy: A decision rule that attains T v, and the residual T v - v.
+        least_residual, greatest_residual: The extremes of that residual.
+        least_w, greatest_w: The extremes of w.
+        rounding_error: A bound on the error of each residual.
+    """
+
+    v: Values
+    future: Array | None
+    best: Array
+    greedy: Improvement
+    least_residual: Array
+    greatest_residual: Array
+    least_w: Array
+    greatest_w: Array
+    rounding_error: Array
+
+    @property
+    def Tv(self) -> Values:
+        """The operator's result."""
+        return Values(self.v.w + self.greedy.residual, self.v.gain)
+
+    @property
+    def residual_norm(self) -> Array:
+        """max|T v - v|"""
+        return jnp.maximum(-self.least_residual, self.greatest_residual)
+
+    @property
+    def half_span(self) -> Array:
+        """What is left of the residual's norm with the best choice of gain."""
+        return self.greatest_residual / 2 - self.least_residual / 2
+
+    @property
+    def w_norm(self) -> Array:
+        """max|w|"""
+        return jnp.maximum(-self.least_w, self.greatest_w)
+
+
+class BellmanOperator(Tree):
+    """T, for one model, discount and selection.
+
+    Attributes:
+        reward_error: The error that R has beyond its own rounding, in roundoffs.
+        resolution: A residual that is small beside the usual reward; see `resolution.py`.
+    """
+
+    P: Transitions
+    R: Array
+    discount: Discount
+    selection: Selection
+    expectation: Expectation
+    reward_error: Array | None = None
+    resolution: Array | None = None
+
+    def __call__(self, v: Values) -> Values:
+        """T v"""
+        return Values(self.selection(self.q_at(v))[0], v.gain)
+
+    def expect(self, w: Array) -> Array:
+        """E w[s'] for each pair, [S, A]."""
+        return self.expectation(self.P, w)
+
+    def q(self, future: Array, gain: Array | float = 0.0) -> Array:
+        """The action values less the gain, given E w[s']."""
+        return jnp.where(self.R == -jnp.inf, self.R, self.unmasked_q(future, gain))
+
+    def unmasked_q(self, future: Array, gain: Array | float) -> Array:
+        """The same, unless an action is forbidden: its row of P may hold anything."""
+        return (self.R - gain) + self.discount(future)  # in this order, a tiny future counts
+
+    @jax.jit
+    def backup(self, v: Values, is_zero: Array) -> Backup:
+        """Apply T. If w `is_zero`, that needs no pass over P."""
+        # Far from any reward all actions tie, and a policy that took the same one everywhere would
+        # let news travel in only one direction.
+        shuffle, _ = lax.optimization_barrier(
+            (scrambled(len(self.R)), v.gain)
+        )  # or XLA stores a table
+
+        def select(future: Array) -> tuple[Array, Array]:
+            return self.selection(self.q(future, v.gain), shuffle)
+
+        def unless_zero(then: Callable[[Array], Any]) -> Any:
+            return lax.cond(
+                batch_max(~is_zero),
+                lambda: varying(then(self.expect(v.w)), v.gain),
+                lambda: varying(then(jnp.zeros_like(self.R)), v.gain),
+            )
+
+        future = unless_zero(lambda future: future) if self.P.is_costly else None
+        best, policy = unless_zero(select) if future is None else select(future)
+        value, rule = self.decide(best, policy)
+        residual = value - v.w
+        low, high, least_w, greatest_w = extremes(self.counted(residual), self.counted(v.w))
+        size, change = jnp.maximum(-least_w, greatest_w), jnp.maximum(-low, high) + abs(v.gain)
+        summary = together((low, high, least_w, greatest_w, self.rounding_error(size, change)))
+        return Backup(v, future, best, Improvement(rule, residual), *summary)
+
+    def decide(self, best: Array, policy: Array) -> tuple[Array, DecisionRule]:
+        """Each state's value and the rule that attains it, given the selection's."""
+        return best, DecisionRule(policy)
+
+    def counted(self, x: Array) -> Array:
+        """x, with 0 in the states whose convergence nobody waits for."""
+        return x
+
+    @property
+    def workspace(self) -> int:
+        """About the bytes that a solve needs: two tables, some vectors, and a policy's chain."""
+        S, A = self.R.shape
+        return self.R.dtype.itemsize * S * (2 * A + 16 + (S if self.P.is_dense and A == 1 else 0))
+
+    # Policies
+
+    def follow(self, policy: Array) -> Self:
+        """T_pi, as an operator with one action and the same values."""
+        error = self.reward_error
+        if error is not None and error.ndim:
+            error = policy_mean(error, policy)[:, None]
+        if policy.ndim == 2:  # the mean of the rewards may be far smaller than they are
+            sizes = jnp.where(self.R == -jnp.inf, 0, jnp.abs(self.R))
+            mixing = (policy.shape[1] / 2 + 3) * self.selection.mean(sizes, policy)[:, None]
+            error = mixing if error is None else error + mixing
+        R = self.selection.mean(self.R, policy)[:, None]
+        return self.replace(P=Followed(self.P, policy), R=R, selection=Max(), reward_error=error)
+
+    def compact(self) -> Self:
+        """The same operator, with the rows of a policy that it follows gathered."""
+        return self.replace(P=self.P.compact())
+
+    def q_at(self, v: Values, future: Array | None = None) -> Array:
+        """The action values at v, less the gain. `future` is E w[s'], if that is at hand."""
+        return self.q(self.expect(v.w) if future is None else future, v.gain)
+
+    def improvement(self, backup: Backup, rule: DecisionRule) -> Improvement:
+        """Any rule, with its residual at the backup's iterate."""
+        return Improvement(
+            rule, self.selection.mean(self.q_at(backup.v, backup.future), rule.policy) - backup.v.w
+        )
+
+    def greedy(
+        self, backup: Backup, current: DecisionRule | None = None, slack: Array | None = None
+    ) -> DecisionRule:
+        """The greedy rule whose ties go to the `current` action, or else to the first.
+
+        Actions within `slack` of the best are tied; by default, those within rounding of it.
+        """
+        slack = backup.rounding_error / 2 if slack is None else slack
+        own = self.rounding_error(
+            abs(backup.v.w), abs(backup.best - backup.v.w) + abs(backup.v.gain)
+        )
+        slack = jnp.where(self.is_swamped(backup), jnp.minimum(own, slack), slack)
+        rule = backup.greedy.rule
+        preferred = jnp.zeros(len(self.R), jnp.int32) if current is None else current.policy
+        q, good_enough = self.q_at(backup.v, backup.future), backup.best - slack
+        rule = rule.replace(
+            policy=self.selection.break_ties(q, rule.policy, good_enough, preferred)
+        )
+        return rule if current is None else self.keep_exits(backup, rule, current, slack)
+
+    def keep_exits(
+        self, backup: Backup, rule: DecisionRule, current: DecisionRule, slack: Array
+    ) -> DecisionRule:
+        """`rule`, with what it decides beside actions left as it is, where that ties."""
+        return rule
+
+    def chain(self, rule: DecisionRule, w: Array) -> Transitions:
+        """P_pi, the derivative of T_pi at w."""
+        chain = Followed(self.expectation.gradient(self.P, w), rule.policy)
+        return chain if chain.is_dense else chain.compact()  # a dense one is gathered where used
+
+    def linear_system(
+        self, rule: DecisionRule, w: Array, damping: Array | float = 0.0
+    ) -> LinearSystem:
+        """I - gamma P_pi. At gamma 1 it may be singular, unless `damping` stands for 1 - gamma."""
+        damped = self.discount.damped(damping)
+        gamma, delta, has_gain = together((damped.gamma, damped.delta, self.has_gain))
+        return LinearSystem.absolute(
+            self.chain(rule, w), len(w), gamma, delta, rule.stops, has_gain
+        )
+
+    # The common level
+
+    @property
+    def has_gain(self) -> Array:
+        """Whether the gain is free to change. In total reward it stays 0."""
+        return ~self.discount.is_one
+
+    def normalize(self, v: Values, last: Backup) -> Values:
+        """The same values, with a common level moved from w to the gain, where it rounds less.
+
+        Until the end is near, values that include 0 stay as they are: tiny ones carry the first
+        news of a distant reward. Beside huge values, w is made no larger than v, so that small
+        ones keep their digits.
+        """
+        middle = last.least_w / 2 + last.greatest_w / 2
+        final = jnp.where(self.is_swamped(last), -self.discount.level(last.v.gain), middle)
+        is_near = last.half_span < NEAR_THE_END * last.rounding_error
+        level = jnp.clip(jnp.where(is_near, final, 0), last.least_w, last.greatest_w)
+        level = jnp.where(self.has_gain, level, 0)
+        level, gain = together((level, v.gain + self.discount.gain(level)))
+        return Values(self.project(v.w - level), gain)
+
+    def project(self, w: Array) -> Array:
+        """w, in the form that T gives it."""
+        return w
+
+    def expect_level(self, level: Array) -> Array:
+        """E level - level, which is 0, but has a derivative in P."""
+        totals = self.P.expect(jnp.ones(len(self.R), self.R.dtype))
+        totals = jnp.where(self.R == -jnp.inf, 0, totals)
+        return level * with_derivative_of(jnp.zeros_like(totals), totals)
+
+    # Rounding; docs/accuracy.md explains the terms
+
+    def rounding_error(self, size: Array, change: Array) -> Array:
+        """The error of one backup, given max|w| and max|T w - w|; the inputs' own included."""
+        roundoffs = (self.P.error + 7) * size + 4 * change + self.selection.error(self.R.shape[1])
+        if self.reward_error is not None:
+            roundoffs += self.reward_error.max()
+        return in_units(roundoffs)
+
+    def summation_error(self, size: Array) -> Array:
+        """What bounds add to that, since a library may sum a dense row's terms one by one."""
+        return in_units(size * (serial_error(len(self.R)) if self.P.is_dense else 0))
+
+    def is_swamped(self, backup: Backup) -> Array | bool:
+        """Whether the rounding of the largest values would hide the usual rewards."""
+        if self.resolution is None:
+            return False
+        return 4 * roundoff(self.R.dtype) * backup.w_norm > self.resolution
+
+    def advantages(self, v: Values) -> tuple[Array, Array]:
+        """`q - v` for each pair, and a bound on each one's error.
+
+        They are computed from the differences w[s'] - w[s], so that the error is small wherever
+        the values are level, however large they are.
+        """
+        change, change_size = self.expectation.of_change(self.P, v.w)
+        decay = self.discount.gain(v.w)[:, None]
+        rewards = jnp.minimum(abs(self.R), jnp.finfo(self.R.dtype).max / 8)  # against overflow
+        roundoffs = 3 * (rewards + abs(v.gain) + abs(decay)) + (self.P.error + 4) * change_size
+        if self.reward_error is not None:
+            roundoffs += self.reward_error
+        size = abs(v.w + self.discount.level(v.gain))[:, None] + change_size
+        error = in_units(roundoffs) + self.discount.error * size
+        return self.q(change, v.gain + decay), jnp.where(self.R == -jnp.inf, 0, error)
+
+    def q_of_any(self, v: Array) -> Array:
+        """The action values of a v that may hold -inf, which counts only where it is reached."""
+        infinite = v == -jnp.inf
+        q = self.q(self.expect(jnp.where(infinite, 0, v)))
+        P, none = lax.stop_gradient(self.P), jnp.zeros(q.shape, bool)
+        risky = when(anywhere(infinite), lambda _: may_enter(P, infinite, q.dtype), none)
+        return jnp.where(risky & (self.discount.gamma > 0), -jnp.inf, q)

@@ -1,0 +1,78 @@
+"""The operator of total reward, in which a state may stop, or move for free within a component."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.model.transitions import Transitions
+from jaxdp.model.wrappers import Redirected
+from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement
+from jaxdp.operators.policy import DecisionRule
+from jaxdp.xla.arrays import lookup
+from jaxdp.xla.control import select, when
+from jaxdp.xla.reductions import anywhere
+
+
+class StoppingOperator(BellmanOperator, kw_only=True):
+    """(T v)(s) = max(stop[s], the best exit of any state in the component of s)
+
+    Attributes:
+        stop: The reward for stopping in each state; -inf where there is no such option.
+        component: A label shared by states between which moving is free. They act as one state.
+        ignored: States whose values fall without end, and aren't waited for.
+        least_cost: A cost that every step exceeds; 0 if there is none.
+        margin: What was added to every reward, or taken from it, to make room for the residual.
+    """
+
+    stop: Array
+    component: Array
+    ignored: Array
+    least_cost: Array
+    margin: Array
+
+    def decide(self, best: Array, policy: Array) -> tuple[Array, DecisionRule]:
+        value, source = _best_exit(best, self.component)
+        return jnp.maximum(value, self.stop), DecisionRule(policy, value <= self.stop, source)
+
+    def counted(self, x: Array) -> Array:
+        return jnp.where(self.ignored, 0, x)
+
+    def project(self, w: Array) -> Array:
+        return lookup(w, self.component)
+
+    def improvement(self, backup: Backup, rule: DecisionRule) -> Improvement:
+        stops, source = exits(rule)
+        value = lookup(self.selection.mean(self.q_at(backup.v, backup.future), rule.policy), source)
+        return Improvement(rule, jnp.where(stops, self.stop, value) - backup.v.w)
+
+    def keep_exits(
+        self, backup: Backup, rule: DecisionRule, current: DecisionRule, slack: Array
+    ) -> DecisionRule:
+        """A change between exits that all but tie could close a loop."""
+        if current.source is None:
+            return rule
+        old = self.improvement(backup, current.replace(policy=rule.policy))
+        keep = old.residual >= self.improvement(backup, rule).residual - slack
+        return select(keep, old.rule, rule)
+
+    def chain(self, rule: DecisionRule, w: Array) -> Transitions:
+        return Redirected(super().chain(rule, w), exits(rule)[1])
+
+
+def exits(rule: DecisionRule) -> tuple[Array, Array]:
+    """The `stops` and the `source` that every rule of this operator has."""
+    assert rule.stops is not None and rule.source is not None
+    return rule.stops, rule.source
+
+
+def _best_exit(value: Array, component: Array) -> tuple[Array, Array]:
+    """The best value in each state's component, and the first state that has it."""
+    S = len(value)
+    states = jnp.arange(S, dtype=jnp.int32)
+
+    def merge(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        top = lookup(jax.ops.segment_max(value, component, S), component)
+        candidates = jnp.where(value < top, S, states)
+        return top, lookup(jax.ops.segment_min(candidates, component, S), component)
+
+    return when(anywhere(component != states), merge, (value, states))

@@ -1,0 +1,55 @@
+"""Products and lookups, in the forms that XLA runs fastest."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def contract(subscripts: str, *operands: Array) -> Array:
+    """`einsum` in full precision.
+
+    A GPU rounds float32 operands to ten bits unless it is asked not to. A CPU never does, and
+    there the request selects a product that is several times slower.
+    """
+    product = functools.partial(jnp.einsum, subscripts)
+    return lax.platform_dependent(
+        *operands,
+        cpu=functools.partial(product, precision=lax.Precision.DEFAULT),
+        default=functools.partial(product, precision=lax.Precision.HIGHEST),
+    )
+
+
+def lookup(values: Array, index: Array) -> Array:
+    """`values[index]`, without the cost of negative indices. Stray ones are clamped."""
+    return values.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def pick(table: Array, actions: Array) -> Array:
+    """`table[s, actions[s]]` for every s."""
+    if table.shape[1] == 1:
+        return table[:, 0]
+    return jax.vmap(lookup)(table, actions)
+
+
+def materialize(values: Array) -> Array:
+    """The same values, which XLA will compute once, not again at every place that looks one up.
+
+    Its CPU backend fuses through barriers, but not through a loop, even one that is never entered.
+    """
+    never = lax.optimization_barrier(np.False_)
+    return lax.while_loop(lambda _: never, jnp.negative, values)
+
+
+def total(terms: Sequence[Array]) -> Array:
+    """The sum of a few arrays, written out so that it fuses."""
+    return functools.reduce(jnp.add, terms)
+
+
+def scrambled(count: int) -> Array:
+    """Fixed numbers from 0 to 65535, in no pattern: a multiplicative hash, which needs no key."""
+    mixed = jnp.arange(1, count + 1, dtype=jnp.uint32) * np.uint32(2654435761)
+    return (((mixed ^ (mixed >> 15)) * np.uint32(2246822519)) >> 16).astype(jnp.int32)
