@@ -35,7 +35,10 @@ class Trajectory(NamedTuple):
 
     def total(self, gamma: ArrayLike = 1.0) -> Array:
         """The discounted return; batch axes are kept."""
-        return (self.rewards * gamma ** jnp.arange(self.rewards.shape[-1])).sum(-1)
+        dtype = self.rewards.dtype
+        steps = jnp.arange(self.rewards.shape[-1], dtype=dtype)
+        discounts = jnp.power(*jnp.broadcast_arrays(jnp.asarray(gamma, dtype), steps))
+        return jnp.multiply(*jnp.broadcast_arrays(self.rewards, discounts)).sum(-1)
 
 
 def simulate(key: Array, mdp: MDP, policy: ArrayLike, start: ArrayLike, steps: int) -> Trajectory:
@@ -103,6 +106,6 @@ def _locate(p: Array, uniform: Array) -> tuple[Array, Array]:
         jnp.cumsum(p) if len(p) <= 8 else contract("jk,k->j", jnp.tri(len(p), dtype=p.dtype), p)
     )
     reached = jnp.where(p > 0, running, -1)
-    goal = uniform * reached.max()
+    goal = uniform.astype(p.dtype) * reached.max()
     index = jnp.argmax(reached >= goal).astype(jnp.int32)
     return index, jnp.clip(1 - (reached[index] - goal) / p[index], 0, 1)

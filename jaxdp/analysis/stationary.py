@@ -39,7 +39,7 @@ def _stationary(walk: Walk) -> tuple[Array, Array]:
     chain, _ = walk.chain()
     fixed, status, S = lax.stop_gradient(chain), walk.status(), len(chain.R)
     recurrent, anchor = recurrent_classes(fixed, status == 0)
-    anchors = recurrent & (anchor == jnp.arange(S))
+    anchors = recurrent & (anchor == jnp.arange(S, dtype=jnp.int32))
     alone = anchors.sum() == 1
     if walk.start is None:
         status = first_failure(status, status_if(~alone, Status.SEVERAL_CLASSES))
@@ -83,7 +83,7 @@ def _by_elimination(P: Array, law: Array, anchor: Array, anchors: Array) -> Arra
         onward = jnp.where(((states > k) | anchors) & ~anchors[k], rows[k], 0)
         visits = rows[:, k] / jnp.where(anchors[k], 1, onward.sum())
         remaining = jnp.append((states > k) | anchors, True)
-        rows += jnp.where(remaining, visits, 0)[:, None] * onward
+        rows += jnp.where(remaining, visits, 0)[:, None] * onward[None]
         return rows.at[:, k].set(visits)
 
     def restore(i: Array, shares: Array) -> Array:

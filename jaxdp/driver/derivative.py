@@ -60,7 +60,8 @@ def _implicit_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
 
     def equation(operator: BellmanOperator, root: Root) -> tuple[Array, Array]:
         """The residual and the action values. Only their derivatives are ever computed."""
-        future = operator.expect(root.w) + operator.expect_level(root.level)
+        excess = with_derivative_of(jnp.zeros_like(known.q), operator.row_totals())
+        future = operator.expect(root.w) + root.level * excess
         future = with_derivative_of(jnp.where(ok & allowed, future, 0), future)
         q = operator.unmasked_q(future, operator.discount.gain(root.level) + root.gain)
         q = jnp.where(allowed, with_derivative_of(known.q, q), known.q)

@@ -31,24 +31,26 @@ FORCING_PER_CHANGE = 0.1  # or this times the share of states whose action chang
 POLICY_FAULT = 4  # a residual this many times the last evaluation's is due to the new policy
 SPREADING_BUDGET = 256  # while the policy holds steps back, less than this goes to sweeps alone
 LEAST_RISKS, RISKS_PER_SIDE = 32, 4  # generous, since exact evaluation may be far slower
+DIVERGED = 4  # the record is below twice the least residual, and the error spans twice its bound
 TRUST_RADIUS = 16.0  # at gamma 1, a step may be this many times the span of the values
 FIRST_TRUST_RADIUS = 1e4  # total reward starts from a policy that ends, so it is trusted further
 
 
 class Safeguard(NamedTuple):
-    """How many `risks` have been taken since the residual was halved to its `record`."""
+    """How many more risks may be taken before the residual must have halved its `record`."""
 
     record: Array
-    risks: Array
+    risks_left: Array
 
-    def after(self, residual_norm: Array) -> "Safeguard":
-        """The count, given the residual that the last step led to."""
-        halved = Safeguard(residual_norm, jnp.int32(0))
-        return select(residual_norm < self.record / 2, halved, self)
-
-    def is_tripped(self, states: int) -> Array:
-        """Whether there have been more than enough steps for news to cross a square grid."""
-        return self.risks >= LEAST_RISKS + RISKS_PER_SIDE * math.isqrt(states)
+    def after(self, residual_norm: Array, operator: BellmanOperator) -> "Safeguard":
+        """The same, given the residual that the last step led to."""
+        # Rising values can't have a residual beyond the error that they started with.
+        has_diverged = residual_norm > DIVERGED * self.record * operator.discount.longest_horizon
+        # There are enough for news to cross a square grid.
+        allowance = LEAST_RISKS + RISKS_PER_SIDE * math.isqrt(len(operator.R))
+        renewed = Safeguard(residual_norm, jnp.int32(allowance))
+        kept = Safeguard(self.record, jnp.where(has_diverged, 0, self.risks_left))
+        return select(residual_norm < self.record / 2, renewed, kept)
 
 
 class Memory(NamedTuple):
@@ -110,8 +112,8 @@ class InexactPolicyIteration(Method):
         is_too_high = shift - backup.least_residual > backup.rounding_error
         norm = jnp.where(is_cold, 2 * backup.half_span, backup.residual_norm)
 
-        safeguard = memory.safeguard.after(norm)
-        is_wary = safeguard.is_tripped(len(w))
+        safeguard = memory.safeguard.after(norm, operator)
+        is_wary = safeguard.risks_left <= 0
         is_exact = is_wary | (operator.R.shape[1] == 1)  # one action leaves nothing to improve
         forcing = jnp.where(is_exact, 0, _forcing(memory, norm, policy))
         request = Request(
@@ -130,7 +132,7 @@ class InexactPolicyIteration(Method):
         experience = memory.experience.put_off_krylov(jnp.where(is_spreading, SPREADING_BUDGET, 0))
         found = solve_approximately(system, residual - shift, request, experience)
 
-        risks = safeguard.risks + (is_too_high | found.may_overshoot).astype(jnp.int32)
+        risk = (is_too_high | found.may_overshoot).astype(jnp.int32)
         memory = Memory(
             policy=policy,
             residual_norm=norm,
@@ -139,7 +141,7 @@ class InexactPolicyIteration(Method):
             has_extrapolated=system.deflation > 0,
             budget=request.budget,
             experience=found.experience,
-            safeguard=safeguard._replace(risks=risks),
+            safeguard=safeguard._replace(risks_left=safeguard.risks_left - risk),
         )
         return Values(w + found.x, gain + shift + system.gain(found.x)), memory
 

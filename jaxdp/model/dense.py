@@ -46,7 +46,7 @@ class Dense(Transitions):
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
         P, v = lax.optimization_barrier((self.P, v))  # or a loop would keep a copy of `P > 0`
-        return finish(fold_last(P, terms(v[:, None, None], v), how), how)
+        return finish(fold_last(P, terms(v[:, None, None], v[None, None]), how), how)
 
     def stay(self, states: int) -> Array:
         return self._scaled(jnp.diagonal(self.P, axis1=0, axis2=2).T)

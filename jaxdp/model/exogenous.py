@@ -77,19 +77,21 @@ class Exogenous(Transitions):
         ahead = contract("zy,iy->zi", normalised(self.shock), v.reshape(-1, Z))
         if self.choices is None:
             return jnp.tile(ahead, (len(v) // Z, 1))
-        shocks = jnp.arange(len(v))[:, None] % Z
+        shocks = jnp.arange(len(v), dtype=jnp.int32)[:, None] % Z
         return ahead.at[shocks, self.choices].get(mode="clip", wrap_negative_indices=False)
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
         grid = v.reshape(-1, self.width)
         there = grid.at[self._targets(len(v))].get(mode="clip")
-        combined = fold_last(self.shock[:, None], terms(grid[..., None, None], there), how)
+        combined = fold_last(self.shock[None, :, None], terms(grid[..., None, None], there), how)
         return [table.reshape(len(v), -1) for table in finish(combined, how)]
 
     def stay(self, states: int) -> Array:
         targets = self._targets(states)
-        same_level = targets == jnp.arange(len(targets))[:, None, None]
-        return (same_level * jnp.diagonal(normalised(self.shock))[:, None]).reshape(states, -1)
+        same_level = targets == jnp.arange(len(targets), dtype=jnp.int32)[:, None, None]
+        return jnp.where(
+            same_level, jnp.diagonal(normalised(self.shock))[None, :, None], 0
+        ).reshape(states, -1)
 
     def row(self, state: Array, action: Array) -> tuple[Array, Array]:
         Z = self.width

@@ -22,7 +22,7 @@ def weighted(p: Array, values: Sequence[Array], how: Fold) -> list[Array]:
     """What each outcome adds to a fold. A mean also carries the weights, for their total."""
     if how == "max":
         return [jnp.where(p > 0, x, LOWEST) for x in values]
-    return [*(p * x for x in values), lax.stop_gradient(p)]
+    return [*(p * x.astype(p.dtype) for x in values), lax.stop_gradient(p)]
 
 
 def fold_last(p: Array, values: Sequence[Array], how: Fold) -> list[Array]:

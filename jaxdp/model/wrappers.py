@@ -106,7 +106,8 @@ class Absorbing(Wrapper):
     def row(self, state: Array, action: Array) -> tuple[Array, Array]:
         successors, p = self.P.row(state, action)
         ended = self.terminal[state]
-        return jnp.where(ended, state, successors), jnp.where(ended, jnp.arange(len(p)) == 0, p)
+        certain = (jnp.arange(len(p)) == 0).astype(p.dtype)
+        return jnp.where(ended, state, successors), jnp.where(ended, certain, p)
 
     def restrict(self, policy: Array) -> Transitions:
         return self.replace(P=self.P.restrict(policy))

@@ -26,7 +26,6 @@ from jaxdp.operators.expectation import Expectation
 from jaxdp.operators.policy import DecisionRule, policy_mean
 from jaxdp.operators.selection import Max, Selection
 from jaxdp.xla.arrays import scrambled
-from jaxdp.xla.calculus import with_derivative_of
 from jaxdp.xla.control import batch_max, varying, when
 from jaxdp.xla.fusion import together
 from jaxdp.xla.reductions import anywhere, extremes
@@ -260,11 +259,10 @@ class BellmanOperator(Tree):
         """w, in the form that T gives it."""
         return w
 
-    def expect_level(self, level: Array) -> Array:
-        """E level - level, which is 0, but has a derivative in P."""
+    def row_totals(self) -> Array:
+        """E 1 for each allowed pair. It is 1, but through it the level has a derivative in P."""
         totals = self.P.expect(jnp.ones(len(self.R), self.R.dtype))
-        totals = jnp.where(self.R == -jnp.inf, 0, totals)
-        return level * with_derivative_of(jnp.zeros_like(totals), totals)
+        return jnp.where(self.R == -jnp.inf, 0, totals)
 
     # Rounding; docs/accuracy.md explains the terms
 

@@ -13,7 +13,6 @@ from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import Tree
 from jaxdp.operators.policy import as_actions, as_probs, policy_mean
 from jaxdp.xla.arrays import pick
-from jaxdp.xla.calculus import with_derivative_of
 from jaxdp.xla.reductions import best, first_true, sums
 
 
@@ -67,12 +66,10 @@ class Max(Selection):
         return best(q, shuffle)
 
     def choose(self, q: Array, otherwise: Array | None = None) -> Choice:
-        value, actions = best(q)
-        value = with_derivative_of(value, pick(q, actions))
-        return Choice(
-            value,
-            actions if otherwise is None else jnp.where(value == -jnp.inf, otherwise, actions),
-        )
+        top, actions = best(q)
+        if otherwise is not None:
+            actions = jnp.where(top == -jnp.inf, otherwise, actions)
+        return Choice(pick(q, actions), actions)
 
     def gradient(self, q: Array, actions: Array) -> Array:
         return actions
@@ -123,6 +120,9 @@ class Given(Selection, kw_only=True):
     """sum_a policy[s, a] q[s, a]"""
 
     policy: Array
+
+    def __call__(self, q: Array, shuffle: Array | None = None) -> tuple[Array, Array]:
+        return self.mean(q, self.policy), self.policy
 
     def choose(self, q: Array, otherwise: Array | None = None) -> Choice:
         policy, mixed = self.policy, None

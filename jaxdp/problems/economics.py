@@ -10,9 +10,10 @@ from jaxdp.core.inputs import count
 from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
-from jaxdp.problems.parameters import Numbers, distribution, must_fit, real
+from jaxdp.problems.parameters import Numbers, distribution, must_fit, numpy_promotion, real
 
 
+@numpy_promotion()
 def savings(
     assets: Numbers,
     *,
@@ -55,6 +56,7 @@ def _utility(cash: Array, kept: Array, risk_aversion: Array) -> Array:
     return jnp.where(consumed <= 0, -jnp.inf, log * ratio)
 
 
+@numpy_promotion()
 def bus_engine(
     bins: int = 90,
     *,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
-from jaxdp.problems.parameters import probability, real
+from jaxdp.problems.parameters import numpy_promotion, probability, real
 
 CELLS = {
     ".": "open",
@@ -23,6 +23,7 @@ CELLS = {
 MOVES = {"^": (-1, 0), ">": (0, 1), "v": (1, 0), "<": (0, -1), "o": (0, 0)}  # rows, columns
 
 
+@numpy_promotion()
 def gridworld(
     layout: str | Sequence[str],
     *,

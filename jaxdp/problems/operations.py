@@ -13,9 +13,18 @@ from jaxdp.core.inputs import count
 from jaxdp.model.function import from_function
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
-from jaxdp.problems.parameters import Numbers, distribution, must_fit, positive, probability, real
+from jaxdp.problems.parameters import (
+    Numbers,
+    distribution,
+    must_fit,
+    numpy_promotion,
+    positive,
+    probability,
+    real,
+)
 
 
+@numpy_promotion()
 def inventory(
     capacity: int = 3,
     *,
@@ -45,6 +54,7 @@ def inventory(
     return MDP(P, takings[held] - outlay, mask=wanted <= capacity)
 
 
+@numpy_promotion()
 def perishable_inventory(
     useful_life: int = 2,
     lead_time: int = 1,
@@ -97,6 +107,7 @@ def _rounded_gamma(values: Array, mean: Array, cv: Array) -> Array:
     return jnp.maximum(-jnp.diff(beyond, prepend=1.0, append=0.0), 0)
 
 
+@numpy_promotion()
 def queue(
     capacity: int = 30,
     *,

@@ -1,8 +1,10 @@
 """Checks of a problem's parameters. Known numbers come back in NumPy, so need no compilation."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -12,6 +14,13 @@ from jaxdp.core.tree import is_concrete
 from jaxdp.model.checks import SUM_TOLERANCE
 
 Numbers = ArrayLike | Any  # an array, or nested sequences of numbers
+
+
+@contextlib.contextmanager
+def numpy_promotion() -> Iterator[None]:
+    """Lets a formula mix NumPy's tables with traced parameters, however strict JAX is set."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def real(value: Numbers, name: str, ndim: int = 0) -> Any:

@@ -12,10 +12,18 @@ from jax.typing import ArrayLike
 from jaxdp.core.inputs import count
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
-from jaxdp.problems.parameters import Numbers, must_fit, positive, probability, real
+from jaxdp.problems.parameters import (
+    Numbers,
+    must_fit,
+    numpy_promotion,
+    positive,
+    probability,
+    real,
+)
 from jaxdp.xla.arrays import contract
 
 
+@numpy_promotion()
 def gambler(goal: int = 100, *, win: ArrayLike = 0.4) -> MDP:
     """Sutton and Barto's gambler, whose value at gamma 1 is the chance of reaching `goal`.
 
@@ -32,6 +40,7 @@ def gambler(goal: int = 100, *, win: ArrayLike = 0.4) -> MDP:
     return MDP(Sparse(successors, p), R, mask=allowed, terminal=[0, goal])
 
 
+@numpy_promotion()
 def forest(
     ages: int = 3,
     *,
@@ -55,6 +64,7 @@ def forest(
     return MDP(Sparse(successors, p), R)
 
 
+@numpy_promotion()
 def jacks_car_rental(
     cars: int = 20,
     max_move: int = 5,

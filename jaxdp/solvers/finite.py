@@ -83,6 +83,7 @@ class Induction(Tree):
     rules_out: bool = static()
     first_only: bool = static()
     keep_q: bool = static()
+    is_differentiated: bool = static(default=False)
 
     def checks(self) -> list[Check]:
         """The rules for what isn't in the stages."""
@@ -118,7 +119,7 @@ def _in_chunks(job: Induction) -> Any:
 
 
 def _in_chunks_jvp(jobs: tuple[Induction], tangents: tuple[Induction]) -> Any:
-    return partial_jvp(_induct, *jobs, *tangents)
+    return partial_jvp(lambda job: _induct(job.replace(is_differentiated=True)), *jobs, *tangents)
 
 
 _in_chunks.defjvp(_in_chunks_jvp, symbolic_zeros=True)
@@ -150,8 +151,11 @@ def _induct(job: Induction) -> Any:
             q, otherwise = operator.q_of_any(w), first_true(operator.R != -jnp.inf)
         else:
             q, otherwise = operator.q(operator.expect(w)), None
-        q = with_derivative_of(q, q + discount(operator.expect_level(level)))
+        if job.is_differentiated:  # in plain arithmetic, which second derivatives of a scan need
+            totals = operator.row_totals()
+            q += discount(level) * (totals - lax.stop_gradient(totals))
         value, actions, mixed = operator.selection.choose(q, otherwise)
+        value = value if job.is_differentiated else operator.selection(q)[0]  # a pass fewer
         level, followed = discount(level), operator if policy is None else operator.follow(policy)
         bottom, top = span(value)
         shift = jnp.clip(0, bottom, top)
@@ -169,7 +173,7 @@ def _induct(job: Induction) -> Any:
     bottom, top = span(final)
     state = final, jnp.zeros((), dtype), jnp.maximum(-bottom, top)
     rest = jax.checkpoint(functools.partial(step, keep=not job.first_only), prevent_cse=False)
-    times = jnp.arange(job.first_only, T)
+    times = jnp.arange(int(job.first_only), T)
     state, (tables, numbers) = lax.scan(rest, varying(state, job), times, reverse=True)
     if job.first_only:
         tables, first = jax.tree.map(lambda x: x[None], step(state, jnp.int32(0), True)[1])
@@ -184,18 +188,17 @@ def _induct(job: Induction) -> Any:
     level = with_derivative_of(lax.stop_gradient(levels[: len(value)]), rough_level)
     size = jnp.maximum(magnitude(jnp.append(sizes, 0)), jnp.maximum(-bottom, top))
     bound = magnitude(jnp.append(errors, 0)) + 2 * roundoff(dtype) * size
-    v = model.ended(value + level[:, None])
-    q = None if q is None else model.ended_q(q + level[:, None, None])
+    bound, size = lax.stop_gradient((bound, size))
+    v = jax.vmap(model.ended)(value + level[:, None])
+    q = None if q is None else jax.vmap(model.ended_q)(q + level[:, None, None])
     if job.first_only:
-        return *jax.tree.map(lambda x: x[0], ((v, q, mixed), actions)), *lax.stop_gradient(
-            (bound, size)
-        )
-    return (jnp.concatenate([v, final[None]]), q, mixed), actions, *lax.stop_gradient((bound, size))
+        return *jax.tree.map(lambda x: x[0], ((v, q, mixed), actions)), bound, size
+    return (jnp.concatenate([v, final[None]]), q, mixed), actions, bound, size
 
 
 def _discounted_tails(terms: Array, delta: Array, depth: int) -> Array:
     """sum_k gamma^k terms[:, t + k], in pairs: one by one, a million float32 steps lose 1%."""
-    terms, steps = lax.stop_gradient(terms), jnp.arange(terms.shape[1])
+    terms, steps = lax.stop_gradient(terms), jnp.arange(terms.shape[1], dtype=jnp.int32)
 
     def double(k: Array, tails: Array) -> Array:
         stride = 1 << k

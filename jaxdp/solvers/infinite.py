@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
         v0: The values to start from; also resumes a solve that was stopped.
         trace: Record this many iterates, the start included, in `Solution.trace`.
         strict: If false, a solve that misses `tol` returns its last iterate, with its bound.
+            With `max_iterations`, a textbook solver then returns that very iterate.
         progress: Show a progress bar.
     """
 

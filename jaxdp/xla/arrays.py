@@ -35,15 +35,6 @@ def pick(table: Array, actions: Array) -> Array:
     return jax.vmap(lookup)(table, actions)
 
 
-def materialize(values: Array) -> Array:
-    """The same values, which XLA will compute once, not again at every place that looks one up.
-
-    Its CPU backend fuses through barriers, but not through a loop, even one that is never entered.
-    """
-    never = lax.optimization_barrier(np.False_)
-    return lax.while_loop(lambda _: never, jnp.negative, values)
-
-
 def total(terms: Sequence[Array]) -> Array:
     """The sum of a few arrays, written out so that it fuses."""
     return functools.reduce(jnp.add, terms)
