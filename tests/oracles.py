@@ -10,6 +10,8 @@ import itertools
 from decimal import Decimal
 
 import numpy as np
+import scipy.sparse
+import scipy.sparse.linalg
 
 decimal.getcontext().prec = 150
 ALMOST_ONE = 1 - Decimal("1e-40")  # stands for gamma 1, where an endless total shows as about 1e40
@@ -175,3 +177,29 @@ def policy_values(P, R, policy, gamma):
     """By one linear solve in float64."""
     chain, rewards = chain_of(P, R, policy)
     return np.linalg.solve(np.eye(len(R)) - gamma * chain, rewards)
+
+
+def sparse_values(successors, p, R, policy, gamma):
+    """A policy's values by sparse LU in float64. At gamma 1, the last state ends the episode."""
+    states, K = np.arange(len(R)), p.shape[-1]
+    weights = gamma * p[states, policy] * ((gamma < 1) | (states < len(R) - 1))[:, None]
+    places = states.repeat(K), successors[states, policy].ravel()
+    chain = scipy.sparse.csc_array((weights.ravel(), places), (len(R), len(R)))
+    matrix = scipy.sparse.eye_array(len(R), format="csc") - chain
+    factors, rewards = scipy.sparse.linalg.splu(matrix), R[states, policy]
+    v = factors.solve(rewards)
+    # One step of refinement, on differences, which keep their digits near gamma 1.
+    rise = (p[states, policy] * (v[successors[states, policy]] - v[:, None])).sum(-1)
+    return v + factors.solve(rewards - (1 - gamma) * v + gamma * rise)
+
+
+def sparse_optimum(successors, p, R, gamma):
+    """The optimal values, by Howard's policy iteration from the first action."""
+    states, policy = np.arange(len(R)), np.zeros(len(R), int)
+    while True:
+        v = sparse_values(successors, p, R, policy, gamma)
+        advantage = R + gamma * (p * (v[successors] - v[:, None, None])).sum(-1)
+        is_better = advantage.max(1) > advantage[states, policy] + 1e-15 * abs(v).max()
+        if not is_better.any():
+            return v
+        policy = np.where(is_better, advantage.argmax(1), policy)

@@ -38,7 +38,7 @@ def faults_in(family, gains, solutions, optimising):
                 right = swamped and sol.status == Status.PRECISION
             if not right:
                 yield f"{name}: {outcome(sol)}, but the gain is {gain.astype(float)[:5]}"
-        elif not (error := truth.distance(sol.gain, gain)) <= sol.error_bound:
+        elif not (error := truth.distance(sol.gain, gain)) <= sol.error_bound < np.inf:
             yield f"{name}: error {error:.3g} > {sol.error_bound:.3g}"
         elif optimising and not (loss := truth.loss(sol.policy)) <= sol.loss_bound:
             yield f"{name}: loss {loss:.3g} > {sol.loss_bound:.3g}"
@@ -68,7 +68,7 @@ def test_the_bracket_holds_for_a_stopped_run(cap, precision):
     family = assorted(5, 3, 3)
     found = each(jaxdp.solve_average, family.mdp(), max_iterations=cap, strict=False)
     for name, truth, sol in zip(family.names, family.exact(average=True), found, strict=True):
-        assert truth.error(sol.gain) <= sol.error_bound, name
+        assert truth.error(sol.gain) <= sol.error_bound < np.inf, name
 
 
 def test_against_linear_programming(precision):

@@ -16,7 +16,7 @@ from tests.families import (
     random_policy,
 )
 
-SMALL, LARGE = (5, 3, 3), (28, 2, 1)  # the large ones take the iterative linear solvers
+SMALL, LARGE = (5, 3, 3), (28, 2, 1)  # the large ones take sweeps; test_large.py has the rest
 GAMMAS = 0.0, 0.5, 0.9, 0.999, 1 - 1e-6
 STOPS = {"max_iterations": 0}, {"max_iterations": 1}, {"max_iterations": 3}, {"tol": 0.1}
 
@@ -24,11 +24,9 @@ STOPS = {"max_iterations": 0}, {"max_iterations": 1}, {"max_iterations": 3}, {"t
 def broken_bounds(family, exact, solutions, context):
     for name, truth, sol in zip(family.names, exact, solutions, strict=True):
         policy = sol.probs if truth.temperature else sol.policy
-        if sol.error_bound == np.inf and not sol.converged:
-            continue
-        if not (error := truth.error(sol.v)) <= sol.error_bound:
+        if not (error := truth.error(sol.v)) <= sol.error_bound < np.inf:
             yield f"{name}, {context}: error {error:.3g} > {sol.error_bound:.3g}, {outcome(sol)}"
-        elif not (loss := truth.loss(policy)) <= sol.loss_bound:
+        elif not (loss := truth.loss(policy)) <= sol.loss_bound < np.inf:
             yield f"{name}, {context}: loss {loss:.3g} > {sol.loss_bound:.3g}, {outcome(sol)}"
 
 
@@ -97,7 +95,11 @@ def test_bounds_hold_for_a_given_policy(case, precision):
             found = each(getattr(jaxdp, solver), family.mdp(), policies, **options)
             rows = zip(family.names, family.exact(gamma), policies, found, strict=True)
             for name, truth, policy, sol in rows:
-                if not (error := truth.distance(sol.v, truth.of(policy))) <= sol.error_bound:
+                if (
+                    not (error := truth.distance(sol.v, truth.of(policy)))
+                    <= sol.error_bound
+                    < np.inf
+                ):
                     faults.append(f"{name}, {options}: error {error:.3g} > {sol.error_bound:.3g}")
             if cap > 1 and gamma <= (0.999 if solver == "evaluate" else 0.9):
                 faults += refusals(family, found, options)

@@ -216,6 +216,17 @@ def test_transformations_compose_in_any_order(order):
     )
 
 
+def test_a_second_derivative_through_scan_is_right_or_an_error():
+    def second(function):
+        return quick_jit(jax.jacrev(jax.grad(lambda t: jax.lax.map(along(function), t).sum())))
+
+    if jax.__version_info__ < (0, 12):  # it would drop the rule, and give a wrong number
+        with pytest.raises(NotImplementedError, match="nextafter"):
+            second(solved)(THETAS)
+    else:
+        assert_close(second(solved)(THETAS), second(unrolled)(THETAS), factor=10)
+
+
 @pytest.mark.parametrize("solver", ["value_iteration", "policy_iteration", "truncated"])
 def test_every_solver_has_the_same_derivative(solver):
     x, allowed = inputs()

@@ -163,6 +163,13 @@ def test_a_tolerance_below_rounding_is_refused_promptly(solver):
     assert failure.value.solution.iterations < 100
 
 
+def test_no_message_advises_float64_in_float64(float64):
+    for status, scale, tol in ("PRECISION", 1, 1e-20), ("OVERFLOW", 1e308, None):
+        with pytest.raises(ConvergenceError, match=status) as failure:
+            jaxdp.solve(MDP(P, scale * R), 0.9, tol=tol)
+        assert "float64" not in str(failure.value)
+
+
 def test_a_temperature_with_a_forbidden_action(precision):
     sol = jaxdp.solve(MDP(*padded(np.ones((1, 3, 1)), [[1, 1, -np.inf]])), 0.9, temperature=1e-3)
     assert_within_bound(sol, [(1 + 1e-3 * np.log(2)) / 0.1])

@@ -1,5 +1,6 @@
 """The named solvers make the textbook's iterates, and relate as the textbook says."""
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -7,7 +8,15 @@ import pytest
 import jaxdp
 from jaxdp import MDP, Status
 from tests import families
-from tests.families import Family, assert_close, masked, members, padded, random_mdp
+from tests.families import (
+    Family,
+    assert_close,
+    assert_within_bound,
+    masked,
+    members,
+    padded,
+    random_mdp,
+)
 from tests.oracles import backup, chain_of, policy_values
 
 GAMMA, ROWS, S, A = 0.9, 8, 6, 3
@@ -127,6 +136,30 @@ def test_a_cap_is_kept_and_shows_that_very_iterate():
     np.testing.assert_allclose(sol.v, 1.75, rtol=1e-6)
     assert (sol.status, sol.iterations) == (Status.MAX_ITERATIONS, 3)
     assert 0.25 <= sol.error_bound < 0.26
+
+
+@pytest.mark.parametrize("cap", [3, 50, 51, 60, 1000])
+def test_a_cap_has_one_meaning(cap):
+    one = MDP(*padded([[[1]]], [[1]]))
+    for solver, sweeps in (jaxdp.value_iteration, 1), (families.SOLVERS["truncated"], 5):
+        sol = solver(one, 0.999, max_iterations=cap, strict=False)
+        np.testing.assert_allclose(sol.v, 1000 * (1 - 0.999 ** (sweeps * cap)), rtol=1e-4)
+        assert (sol.status, sol.iterations) == (Status.MAX_ITERATIONS, cap)
+        assert_within_bound(solver(one, 0.999, max_iterations=cap), [1000])
+
+
+def test_a_strict_run_stops_once_its_bounds_locate_the_answer():
+    forest = jaxdp.problems.forest()
+    capped, free = (jaxdp.value_iteration(forest, 0.99, max_iterations=k) for k in (50, None))
+    chex.assert_trees_all_equal(capped, free)
+    assert capped.iterations < 10
+
+
+def test_an_iterate_within_the_default_tolerance_is_still_the_one_asked_for():
+    one = MDP(*padded([[[1]]], [[1]]))
+    sol = jaxdp.value_iteration(one, 0.99, max_iterations=1000, strict=False)
+    np.testing.assert_allclose(sol.v, 100 * (1 - 0.99**1000), rtol=1e-5)
+    assert (sol.status, sol.iterations) == (Status.CONVERGED, 1000)
 
 
 def test_a_traced_run_goes_on_until_the_iterate_itself_is_within_tol():

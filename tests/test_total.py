@@ -151,14 +151,41 @@ def test_a_given_policy_is_evaluated_or_rightly_refused():
 
 
 @in_precisions("solver", ["solve", "value_iteration"], float64=["solve"])
-def test_bounds_hold_for_stopped_runs(solver, precision):
-    family, faults = episodic(), []
+def test_a_stopped_run_claims_no_more_than_it_knows(solver, precision):
+    family, faults, claims = episodic(), [], 0
     for cap in (0, 1, 4):
         found = each(SOLVERS[solver], family.mdp(), gamma=1.0, max_iterations=cap, strict=False)
-        for name, truth, sol in zip(family.names, family.exact(), found, strict=True):
-            if not (error := truth.error(sol.v)) <= sol.error_bound:
-                faults.append(f"{name}, {cap} iterations: {error:.3g} > {sol.error_bound:.3g}")
+        rows = zip(family.names, family.exact(), balanced(family), found, strict=True)
+        for name, truth, has_no_limit, sol in rows:
+            if sol.error_bound < np.inf:
+                right, claims = truth.error(sol.v) <= sol.error_bound, claims + 1
+            elif sol.status == Status.UNBOUNDED:
+                right = has_no_limit or (truth.optimal.astype(float) == np.inf).any()
+            else:
+                right = (sol.status, sol.iterations) == (Status.MAX_ITERATIONS, cap)
+            if not right:
+                faults.append(f"{name}, {cap} iterations: {sol}")
     no_faults(faults)
+    assert claims > 100
+
+
+def test_a_stopped_run_has_a_bound_where_every_step_costs(precision):
+    rng = np.random.default_rng(8)
+    for _ in range(10):
+        P, R = 0.7 * families.dense(rng, 6, 3) + 0.3 * np.eye(6)[5], -1 - rng.random((6, 3))
+        P[5], R[5] = np.eye(6)[5], 0
+        sol = jaxdp.value_iteration(MDP(P, R), 1.0, max_iterations=8, strict=False)
+        assert sol.status == Status.MAX_ITERATIONS
+        assert 0 < Exact(P, R).error(sol.v) <= sol.error_bound < 1
+
+
+def test_values_of_zero(precision):
+    """Each step may cost, but every state can keep clear of that for ever."""
+    gymnasium = pytest.importorskip("gymnasium")
+    lake = jaxdp.from_gymnasium(gymnasium.make("FrozenLake-v1"))
+    sol = jaxdp.solve(lake.replace(R=-np.where(lake.mask, lake.R, 0)), 1.0)
+    assert_within_bound(sol, np.zeros(16))
+    assert sol.error_bound < 1e-6
 
 
 def test_larger_models_with_declared_terminals_and_a_traced_gamma():
@@ -176,6 +203,15 @@ def test_larger_models_with_declared_terminals_and_a_traced_gamma():
     no_faults(list(faults_in(family, exact, [False] * 24, found)))
 
 
+def entropy_pays(P, R, temperature, sweeps=3000):
+    """Whether the soft values still rise after many sweeps. The last state ends the episode."""
+    v = np.zeros(len(R))
+    for _ in range(sweeps):
+        before, v = v, temperature * np.logaddexp.reduce((R + P @ v) / temperature, axis=1)
+        v[-1] = 0
+    return (v - before).max() > 1e-3
+
+
 def test_soft_values_are_right_or_refused():
     rng, members = np.random.default_rng(6), []
     for kind in (families.dense, families.branching, families.deterministic) * 16:
@@ -186,8 +222,11 @@ def test_soft_values_are_right_or_refused():
     for temperature in (1e-4, 0.25, 2.0):  # up to .2 / log 2, entropy pays for no loop
         found = each(jaxdp.solve, family.mdp(), gamma=1.0, temperature=temperature)
         exact = family.exact(temperature=temperature)
-        for name, truth, sol in zip(family.names, exact, found, strict=True):
-            right = truth.error(sol.v) <= sol.error_bound if sol.converged else temperature > 0.28
+        for i, (name, truth, sol) in enumerate(zip(family.names, exact, found, strict=True)):
+            if entropy_pays(family.P[i], family.R[i], temperature):
+                right = sol.status == Status.UNBOUNDED
+            else:
+                right = sol.converged and truth.error(sol.v) <= sol.error_bound < np.inf
             if not right:
                 faults.append(f"{name}, temperature {temperature}: {sol}")
     no_faults(faults)
@@ -212,9 +251,11 @@ def test_an_endless_total_points_to_average_reward(case, precision):
 def test_a_leak_that_float32_rounds_away(precision):
     p = 1e-9
     mdp = MDP(*padded([[[1 - p, p], [0, 1]], [[0, 1], [0, 1]]], [[p, 0.5], [0, 0]]))
-    sol = jaxdp.solve(mdp, 1.0, strict=False)
-    assert sol.converged or (precision, sol.status) == ("float32", Status.PRECISION)
-    assert abs(float(sol.v[0]) - 1) <= sol.error_bound
+    if precision == "float64":
+        assert_within_bound(jaxdp.solve(mdp, 1.0), [1, 0])
+    else:  # an episode lasts 1e9 steps, and each is rounded by 6e-8
+        with pytest.raises(ConvergenceError, match=r"PRECISION.*use float64"):
+            jaxdp.solve(mdp, 1.0)
 
 
 def test_entropy_that_outweighs_the_cost_of_waiting_is_refused():
