@@ -4,6 +4,7 @@ from functools import partial
 from importlib import import_module
 
 import jax
+import numpy as np
 
 import jaxdp
 from benchmarks import calls, families, importers, ours, peers, truth
@@ -49,9 +50,24 @@ def build_and_solve(model, tol):
     return Job(blocking(lambda: jaxdp.solve(arrays.mdp(), model.gamma, tol=tol).v))
 
 
+def first_calls():
+    """Building and solving, with compilation."""
+
+    def first(name, build, target, prepare=build_and_solve, right=truth.optimal):
+        return case(f"first call, {name}", build, prepare, right, (), target, FIRST, **SINGLE)
+
+    dense = partial(families.scattered, S=300, A=4, gamma=0.9)
+    yield first("small", partial(dense, S=25), 1)
+    yield first("dense", dense, 1)
+    yield first("sparse", partial(families.garnet, S=5000), 1)
+    yield first("certificate", partial(families.decomposable, S=300), 2)
+    yield first("gamma 1", partial(families.patients, gamma=1.0), 2, right=truth.total)
+    yield first("vmap", partial(dense, gamma=np.linspace(0.5, 0.9, 16)), 2, ours.solve)
+    yield first("grad", dense, 2, ours.gradient, truth.gradient)
+
+
 def cases(options):
     tiny = partial(families.scattered, S=8, A=2, gamma=0.9)
-    small = partial(families.scattered, S=25, A=4, gamma=0.9)
     medium = partial(families.stock, S=500, A=10)
     sparse = partial(families.garnet, S=50_000)
     backup = partial(calls.case, call="bellman", **SINGLE)
@@ -74,7 +90,7 @@ def cases(options):
             "ten million states, backup", build=families.huge, target=10, cost=TIMES, baseline=tenth
         ),
         case("tiny model, warm call", tiny, *SOLVE, (), 0.2, WARM, **SINGLE),
-        case("small model, first call", small, *fresh, (), 1.5, FIRST, **SINGLE),
+        *first_calls(),
         importers.case(
             "table of a million rows",
             partial(families.garnet, S=25_000),
