@@ -64,6 +64,15 @@ def batch():
     np.testing.assert_allclose(jaxdp.split_batch(visits)(jnp.array([0.5, 0.9])), [2, 10], 1e-5)
 
 
+def own_shard_map():
+    """With the check of varying axes on, which split_batch turns off."""
+    mesh, gammas = jax.sharding.Mesh(np.array(jax.devices()), ("x",)), np.linspace(0.5, 0.8, 8)
+    arrays = sparse(70, 2)
+    solve = jax.vmap(lambda gamma: jaxdp.solve(model(*arrays), gamma))
+    found = jax.jit(jax.shard_map(solve, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")))
+    assert_right(found(gammas), [swept(*arrays, gamma) for gamma in gammas])
+
+
 def states():
     check_sparse_states()
     arrays = sparse(10, 2)

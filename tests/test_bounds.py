@@ -11,10 +11,12 @@ from tests.families import (
     each,
     in_precisions,
     members,
+    moves,
     no_faults,
     outcome,
     random_policy,
 )
+from tests.oracles import Exact
 
 SMALL, LARGE = (5, 3, 3), (28, 2, 1)  # the large ones take sweeps; test_large.py has the rest
 GAMMAS = 0.0, 0.5, 0.9, 0.999, 1 - 1e-6
@@ -120,6 +122,15 @@ def test_soft_bounds_hold(solver, precision):
         if solver == "solve":
             assert max(sol.iterations for sol in found) < 100
     no_faults(faults)
+
+
+def test_the_loss_bound_covers_probabilities_that_rounding_has_moved():
+    """Two absorbing states are worth 1e5 apart, so q keeps two decimals."""
+    P, R = moves([[0, 0], [1, 1]]), np.array([[0.0, 0.03], [1.0, 1.03]])
+    for temperature in 0.02, 0.05, 0.1:
+        sol = jaxdp.solve(jaxdp.MDP(P, R), 0.99999, temperature=temperature)
+        loss = Exact(P, R, 0.99999, temperature=temperature).loss(sol.probs)
+        assert 0 < loss <= sol.loss_bound < np.inf
 
 
 def test_bounds_hold_on_long_rows_of_equal_entries():

@@ -40,6 +40,10 @@ def test_a_batch_of_any_size_over_four_devices():
     assert_pass(start("batch", devices=4))
 
 
+def test_a_solve_inside_a_users_own_shard_map():
+    assert_pass(start("own_shard_map", devices=4))
+
+
 def test_the_states_of_every_kind_of_model_over_four_devices():
     assert_pass(start("states", devices=4))
 

@@ -126,6 +126,22 @@ def test_a_batch_of_every_family(precision):
     )
 
 
+def test_rings_whose_self_loops_blow_up_rounding():
+    """In float32 at this gamma, a state that stays put turns one rounding error into 1e5."""
+    S, faults = 120, []
+    successors = (np.arange(S)[:, None, None] + np.array([1, 1, 0, 0])[:, None] + [0] * K) % S
+    for seed in range(200):
+        rng = np.random.default_rng(seed)
+        model = with_noise(rng, successors)
+        model = model._replace(R=rng.normal(size=(S, A)) * (rng.random((S, A)) < 0.2))
+        sol = jaxdp.solve(model.mdp(), 0.99999, strict=False)
+        if not sol.converged:
+            faults.append(f"seed {seed}: {sol}")
+        elif seed < 5:
+            faults += faults_in(sol, model, sparse_optimum(*model, 0.99999), 0.99999)
+    no_faults(faults)
+
+
 @pytest.mark.parametrize("family", [cyclic, layered])
 def test_the_gain_is_the_limit_of_discounting(family, precision):
     for seed in range(3):

@@ -258,6 +258,31 @@ def test_a_leak_that_float32_rounds_away(precision):
             jaxdp.solve(mdp, 1.0)
 
 
+@pytest.mark.parametrize("policy0", [np.ones(6, int), np.tile([0.5, 0.5, 0], (6, 1))])
+def test_a_first_policy_may_take_any_action_in_an_undeclared_end(policy0):
+    P, R, v = ANSWERED["the first action never ends"]
+    sol = jaxdp.truncated_policy_iteration(MDP(*padded(P, R)), 1.0, sweeps=5, policy0=policy0)
+    assert_within_bound(sol, v)
+
+
+@pytest.mark.parametrize("cost", [3e-5, 1e-5, 1e-6])
+def test_a_loop_that_costs_next_to_nothing_beside_large_values(cost):
+    model = padded(moves([[2, 2], [1, 2], [2, 2]]), [[-32768, -32768], [-cost, -4], [0, 0]])
+    sol = jaxdp.solve(MDP(*model), 1.0)
+    assert_within_bound(sol, [-32768, -4, 0])
+    assert sol.policy[1] == 1
+
+
+def test_a_costly_loop_beside_a_trap_is_not_unbounded():
+    P = moves([[1, 3], [0, 3], [2, 2], [3, 3]])
+    P[2] = [0, 0, 0.9, 0.1]
+    mdp = MDP(*padded(P, [[1, -20], [-2, -20], [-1e6, -1e6], [0, 0]]))
+    for solver in jaxdp.solve, jaxdp.value_iteration:
+        sol = solver(mdp, 1.0)
+        assert_within_bound(sol, [-19, -20, -1e7, 0])
+        np.testing.assert_allclose(sol.v[:2], [-19, -20], rtol=1e-3)
+
+
 def test_entropy_that_outweighs_the_cost_of_waiting_is_refused():
     P, R = padded(moves([[0, 0, 1], [1, 1, 1]]), [[-0.5] * 3, [0, 0, 0]])
     with pytest.raises(ConvergenceError, match="UNBOUNDED"):

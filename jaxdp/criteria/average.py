@@ -40,7 +40,7 @@ class Average(Criterion[BellmanOperator]):
 
     def bound(self, operator: BellmanOperator, backup: Backup) -> ErrorBound:
         """Odoni: the gain lies between the least and the greatest entry of T w - w."""
-        gain = backup.v.gain + (backup.least_residual / 2 + backup.greatest_residual / 2)
+        gain = backup.v.gain + backup.mid_residual
         expected = backup.half_span + backup.rounding_error
         proven = expected + operator.summation_error(backup.w_norm)
         return ErrorBound(gain, proven, expected, backup.half_span, backup.half_span, abs(gain))

@@ -32,7 +32,7 @@ def macqueen(operator: BellmanOperator, backup: Backup, low: Array, high: Array)
     rounding of huge values doesn't move the others.
     """
     least, greatest, discount = backup.least_residual, backup.greatest_residual, operator.discount
-    shift = jnp.clip(least / 2 + greatest / 2, jnp.minimum(low, high), jnp.maximum(low, high))
+    shift = jnp.clip(backup.mid_residual, jnp.minimum(low, high), jnp.maximum(low, high))
     gain, residual = backup.v.gain + shift, jnp.maximum(greatest - shift, shift - least)
     level = discount.level(gain)
     size = jnp.maximum(abs(backup.least_w + level), abs(backup.greatest_w + level))

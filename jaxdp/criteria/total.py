@@ -20,9 +20,9 @@ from jaxdp.graph.episodes import EndComponents, absorbing, decompose
 from jaxdp.graph.reachability import approach, closed_part, may_enter
 from jaxdp.methods.method import Method, Start
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
-from jaxdp.operators.policy import DecisionRule, as_probs, likely
+from jaxdp.operators.optimal_stopping import StoppingOperator, exits
+from jaxdp.operators.policy import DecisionRule, as_probs, likely, resting
 from jaxdp.operators.resolution import resolution, resolved_extremes
-from jaxdp.operators.stopping import StoppingOperator, exits
 from jaxdp.xla.arrays import lookup
 from jaxdp.xla.control import select, when
 from jaxdp.xla.reductions import anywhere, best, extremes, first_true
@@ -58,7 +58,7 @@ class Total(Criterion[StoppingOperator]):
             stop=jnp.where(graph.may_stop, 0, -jnp.inf).astype(R.dtype),
             component=graph.component,
             ignored=jnp.zeros(len(R), bool),
-            least_cost=jnp.maximum(-highest, 0),
+            least_cost=-highest,
             margin=jnp.zeros_like(highest),
         )
         return self.replace(graph=graph), reduced
@@ -69,7 +69,10 @@ class Total(Criterion[StoppingOperator]):
         if method.only_sweeps:
             operator = self._unreduced(given, reduced)
             w = None if start.w is None else jnp.where(operator.stop == 0, 0, start.w)
-            return operator, Start(w, start.rule and self._rule(start.rule.policy, operator))
+            if start.rule is None:
+                return operator, Start(w)
+            policy = resting(start.rule.policy, operator.R, operator.stop == 0)
+            return operator, Start(w, self._rule(policy, operator))
         w = None if start.w is None else reduced.project(start.w)
         if method.is_textbook:
             return reduced, Start(w, self._repaired(reduced, Start(w, start.rule)))
@@ -82,10 +85,11 @@ class Total(Criterion[StoppingOperator]):
         """The model as it is, for the textbook's iterates. The certificate corrects the last."""
         graph, R = self.graph, given.R
         ends = absorbing(given.P, R) & given.discount.is_one
-        one_action = as_probs(first_true(graph.free), R) > 0  # so that ending earns no entropy
+        if given.selection.is_stochastic:  # with one action, an end earns no entropy
+            R = jnp.where(ends[:, None] & (as_probs(first_true(graph.free), R) == 0), -jnp.inf, R)
         is_reduced = ~anywhere(graph.may_stop & ~ends)
         return reduced.replace(
-            R=jnp.where(ends[:, None] & ~one_action, -jnp.inf, R),
+            R=R,
             stop=jnp.where(ends, reduced.stop, -jnp.inf),
             component=jnp.arange(len(R), dtype=jnp.int32),
             ignored=graph.improper,
@@ -120,11 +124,13 @@ class Total(Criterion[StoppingOperator]):
         residual, size, cost = backup.residual_norm, backup.w_norm, operator.least_cost
         per_step = residual + backup.rounding_error
         worst = per_step + operator.summation_error(size)
+        # Each step gains the cost less twice the residual, which had better be half the cost; the
+        # last step and the stop add two more.
         is_known, horizon = cost > 4 * worst, size / (cost - 2 * worst) + 2
-        # Within its margin, a solution of the error's equation is a bound as it stands.
-        otherwise = jnp.where(worst <= operator.margin, 0, jnp.inf).astype(size.dtype)
-        proven = jnp.where(is_known, worst * horizon, otherwise)
+        proven = jnp.where(is_known, worst * horizon, jnp.inf)
         expected = per_step * jnp.where(is_known, horizon, GUESSED_HORIZON)
+        # Within its margin, a solution of the error's equation is a bound as it stands.
+        proven, expected = (jnp.where(worst <= operator.margin, 0, x) for x in (proven, expected))
         total = ErrorBound(backup.v.gain, proven, expected, residual, jnp.maximum(-low, high), size)
         return select(operator.discount.is_one, total, macqueen(operator, backup, low, high))
 
@@ -151,14 +157,15 @@ class Total(Criterion[StoppingOperator]):
             pays = lookup(operator.selection.mean(R, policy), source) > 0
             # In the unreduced model, a free loop is as good as a stop.
             rests = stops | (self.graph.may_stop & (operator.stop == -jnp.inf))
-            candidates = needed & ~rests & (residual >= -backup.rounding_error)
+            error = operator.by_state(backup, backup.rounding_error)
+            candidates = needed & ~rests & (residual >= -error)
             loop = closed_part(leaks, candidates, pays, most_passes)
             return status_if(loop & pays, Status.UNBOUNDED)
 
         return when(needed, search, jnp.int32(Status.CONVERGED))
 
     def believes(self, operator: StoppingOperator, status: Array) -> Array:
-        return (status != Status.UNBOUNDED) | (operator.least_cost <= 0)
+        return (status != Status.UNBOUNDED) | (operator.least_cost < 0)
 
     def with_margin(
         self, equation: StoppingOperator, v: Values, side: Array, margin: Array, tol: Array
@@ -176,6 +183,7 @@ class Total(Criterion[StoppingOperator]):
             least_cost=jnp.zeros_like(margin),
             margin=margin,
         )
+        # This tolerance makes `bound` ask for a residual of half the margin.
         return equation, jnp.where(is_one, margin / 2 * GUESSED_HORIZON, tol)
 
     def restore(

@@ -3,8 +3,8 @@
 Usually the last backup's bound will do. Where rounding, times the horizon, keeps it above the
 tolerance, or where gamma is 1 and the horizon is unknown, the error is solved for: v* - v is the
 value of the same model with the advantages at v as its rewards. Those are known to within a small
-error each. With the errors added, the best policy gives an upper bound on v*. With the errors taken
-away, the same policy gives a lower bound. The midpoint is the new answer.
+error each. Solved with the errors added, it gives an upper bound on v*; with them taken away, a
+lower bound, and a policy that earns it. The midpoint is the new answer.
 
 The main run and these upper and lower runs all go through one compiled loop.
 """
@@ -28,14 +28,16 @@ from jaxdp.operators.policy import as_probs
 from jaxdp.xla.arrays import pick
 from jaxdp.xla.control import placeholder, repeat, select, true_unless_batched, varying, when
 from jaxdp.xla.fusion import together
-from jaxdp.xla.reductions import rough_sums
+from jaxdp.xla.reductions import magnitude, rough_sums
 
 ROUNDS = 5  # of an upper and a lower run
 LEAST_ITERATIONS = 10**6  # that those are allowed: the caller's cap is for the main run
 FIRST_AIM, LATER_AIM = 2 / 3, 1 / 16  # the part of the tolerance that they may use up
 THINNING = 1e-3  # of the margin per step, at first and each time that it proves too wide
+LEAST_MARGIN = 4  # rounding errors of a solution for the error, which must fit well within it
 NEAR_ENOUGH = 2  # the default tolerance stretches this far to save two more runs
 LENIENCY = 10  # and this far where rounding allows no better
+REWARD_SHARE, ENTROPY_SHARE = 0.1, 0.01  # an answer of 0 counts as this part of a step's worth
 
 
 class Certification(NamedTuple):
@@ -56,16 +58,21 @@ class Certification(NamedTuple):
     is_hopeful: Array
 
     @property
+    def is_main_next(self) -> Array:
+        return self.runs == 0
+
+    @property
     def is_upper_next(self) -> Array:
         return self.runs & 1 == 1
 
     @property
     def is_lower_next(self) -> Array:
-        return (self.runs > 0) & (self.runs & 1 == 0)
+        return ~self.is_main_next & ~self.is_upper_next
 
     @property
-    def is_first_round(self) -> Array:
-        return self.runs <= 2
+    def round(self) -> Array:
+        """The round, from 1, that the next run belongs to."""
+        return (self.runs + 1) >> 1
 
 
 def run_alone(
@@ -73,7 +80,7 @@ def run_alone(
 ) -> Result:
     """The main run without a certificate. It fails wherever one could help."""
     result = iterate(criterion, method, main, monitor, jnp.bool_(True))
-    return _judged(result, main.stopping.tolerance(NEAR_ENOUGH * result.answer.size))
+    return _judged(result, _near_enough(result.answer, main.stopping))
 
 
 def run_and_certify(
@@ -83,8 +90,8 @@ def run_and_certify(
     stopping = main.stopping
 
     def is_unfinished(state: Certification) -> Array:
-        may_improve = state.is_hopeful & (state.runs <= 2 * ROUNDS)
-        return (state.runs == 0) | (_needs_certificate(state.answer, stopping) & may_improve)
+        may_improve = state.is_hopeful & (state.round <= ROUNDS)
+        return state.is_main_next | (_needs_certificate(state.answer, stopping) & may_improve)
 
     def run_once(state: Certification) -> Certification:
         if state.advantages is not None:
@@ -98,7 +105,7 @@ def run_and_certify(
         def error_run(_: Run) -> Run:
             return _with_P(None, _error_run(criterion, operator, main, state))
 
-        run = _with_P(operator.P, when(state.runs > 0, error_run, _with_P(None, main)))
+        run = _with_P(operator.P, when(~state.is_main_next, error_run, _with_P(None, main)))
         is_needed = true_unless_batched(is_unfinished(state))
         last = iterate(
             criterion, with_handover(method, run.is_main), run, state.last.monitor, is_needed
@@ -107,7 +114,7 @@ def run_and_certify(
         last, answer = together((last, select(run.is_main, last.answer, state.answer)))
         answer, margin_share, is_hopeful = when(
             state.is_lower_next,
-            lambda _: _close_round(criterion, operator, state, last.answer),
+            lambda _: _close_round(criterion, operator, stopping, state, last.answer),
             (answer, state.margin_share, state.is_hopeful),
         )
         return Certification(
@@ -143,16 +150,30 @@ def _with_P(P: Any, run: Run) -> Run:
     return run._replace(operator=run.operator.replace(P=P))
 
 
+def _near_enough(answer: Estimate, stopping: StoppingRule) -> Array:
+    return stopping.tolerance(NEAR_ENOUGH * answer.size)
+
+
 def _needs_certificate(answer: Estimate, stopping: StoppingRule) -> Array:
-    return answer.has_finished & ~(
-        answer.error_bound <= stopping.tolerance(NEAR_ENOUGH * answer.size)
-    )
+    return answer.has_finished & ~(answer.error_bound <= _near_enough(answer, stopping))
 
 
 def _base(operator: BellmanOperator, state: Certification) -> Values:
     """The values whose error is solved for. The main run's may be those of an unreduced model."""
     w, gain = state.answer.v
     return Values(operator.project(w), gain)
+
+
+def _goal_and_margin(
+    operator: BellmanOperator, stopping: StoppingRule, state: Certification
+) -> tuple[Array, Array]:
+    """The bound that this round is after, and the margin per step where gamma is 1."""
+    size = jnp.maximum(state.answer.size, stopping.least_size)
+    goal = jnp.clip(
+        stopping.tolerance(size), roundoff(size.dtype) * size, default_tolerance(size.dtype) * size
+    )
+    least = LEAST_MARGIN * operator.rounding_error(goal, goal)
+    return goal, jnp.maximum(goal * state.margin_share, least)
 
 
 def _error_run(
@@ -164,19 +185,17 @@ def _error_run(
     advantage, error = state.advantages or operator.advantages(v)
     R = advantage + side * error
     if not operator.selection.is_stochastic:
-        R = jnp.where(is_lower & (as_probs(state.last.answer.rule.policy, R) == 0), -jnp.inf, R)
+        # At first the lower run tries the upper run's policy alone, whose ties are settled by rule.
+        is_other = as_probs(state.last.answer.rule.policy, R) == 0
+        R = jnp.where(is_lower & (state.round == 1) & is_other, -jnp.inf, R)
     equation = operator.replace(
         R=R,
         reward_error=None if operator.reward_error is None else jnp.zeros((), dtype),
         resolution=None if operator.resolution is None else jnp.full((), jnp.inf, dtype),
     )
 
-    size = jnp.maximum(answer.size, main.stopping.least_size)
-    goal = jnp.clip(
-        main.stopping.tolerance(size), roundoff(dtype) * size, default_tolerance(dtype) * size
-    )
-    margin = jnp.maximum(goal * state.margin_share, 4 * operator.rounding_error(goal, goal))
-    tol = goal * jnp.where(state.is_first_round, FIRST_AIM, LATER_AIM)
+    goal, margin = _goal_and_margin(operator, main.stopping, state)
+    tol = goal * jnp.where(state.round == 1, FIRST_AIM, LATER_AIM)
     equation, tol = criterion.with_margin(equation, v, side, margin, tol)
 
     stopping = main.stopping.replace(
@@ -192,27 +211,34 @@ def _error_run(
         w=None if main.w is None else jnp.zeros_like(main.w),
         incumbent=state.last.answer.rule.policy,
         # The first round tries to keep the main run's ties as they were settled.
-        tie_slack=jnp.where(state.is_first_round, answer.tie_slack, 0),
+        tie_slack=jnp.where(state.round == 1, answer.tie_slack, 0),
         is_main=jnp.bool_(False),
     )
 
 
 def _close_round(
-    criterion: Criterion, operator: BellmanOperator, state: Certification, lower: Estimate
+    criterion: Criterion,
+    operator: BellmanOperator,
+    stopping: StoppingRule,
+    state: Certification,
+    lower: Estimate,
 ) -> tuple[Estimate, Array, Array]:
     """The better of the old answer and the new one, the next margin, and whether to go on."""
     old, new = state.answer, _midpoint(criterion, operator, state.answer, state.last.answer, lower)
+    if operator.selection.is_stochastic:
+        new = _with_regret(operator, new, _goal_and_margin(operator, stopping, state)[1])
     is_unproven = old.error_bound == jnp.inf
     is_better = new.has_finished & ((new.error_bound < old.error_bound) | is_unproven)
     # A margin that is too wide makes a cheap loop pay, so only the last failure is believed.
-    has_failed = (state.runs == 2 * ROUNDS) & is_unproven & criterion.believes(operator, new.status)
+    has_failed = (state.round == ROUNDS) & is_unproven & criterion.believes(operator, new.status)
     is_better, new = together((is_better, new), old)
     answer = select(
         is_better, new, old._replace(status=jnp.where(has_failed, new.status, old.status))
     )
 
-    is_too_wide = ~new.has_finished | ((new.error_bound < jnp.inf) & ~state.is_first_round)
-    is_hopeful = (new.error_bound < old.error_bound / 2) | state.is_first_round | ~operator.has_gain
+    # Then a loop paid, or the margins of a long episode added up to more than the tolerance.
+    is_too_wide = ~new.has_finished | ((new.error_bound < jnp.inf) & (state.round > 1))
+    is_hopeful = (new.error_bound < old.error_bound / 2) | (state.round == 1) | ~operator.has_gain
     return answer, state.margin_share * jnp.where(is_too_wide, THINNING, 1), is_hopeful
 
 
@@ -228,6 +254,7 @@ def _midpoint(
     v, half_gap = together((v, half_gap))
     size, gap, correction = criterion.norms(operator, v, half_gap, upper.v)
     levels = operator.discount.level(abs(v.gain) + abs(upper.v.gain))
+    # Halving, subtracting and adding the correction each round once.
     bound = gap + unsolved + 3 * roundoff(size.dtype) * (size + correction + levels)
     status = first_failure(
         *(jnp.where(x.has_finished, 0, x.status) for x in (upper, lower)),
@@ -239,6 +266,17 @@ def _midpoint(
     )
 
 
+def _with_regret(operator: BellmanOperator, answer: Estimate, margin: Array) -> Estimate:
+    """Users get the probabilities of the rounded answer, not those of the lower run."""
+    size = magnitude(answer.v.w)
+    error = answer.error_bound + operator.rounding_error(size, abs(answer.v.gain))
+    # At gamma 1, each step of an episode has put a margin into the bound.
+    steps = jnp.where(
+        operator.has_gain, operator.discount.longest_horizon, 2 * answer.error_bound / margin
+    )
+    return answer._replace(loss_bound=answer.loss_bound + operator.selection.regret(error) * steps)
+
+
 def _lenient_size(operator: BellmanOperator, answer: Estimate) -> Array:
     """What the default tolerance is relative to, once nothing more can be done.
 
@@ -247,5 +285,7 @@ def _lenient_size(operator: BellmanOperator, answer: Estimate) -> Array:
     rewards = abs(operator.R) + (0 if operator.reward_error is None else operator.reward_error)
     earned = pick(rewards, answer.rule.policy)
     usual_reward = rough_sums(jnp.where(earned < jnp.inf, earned, 0))[0] * (1 / len(earned))
-    entropy = operator.selection.error(operator.R.shape[1]) / LENIENCY
-    return jnp.maximum(LENIENCY * answer.size, jnp.maximum(usual_reward, entropy) / LENIENCY)
+    entropy = operator.selection.error(operator.R.shape[1])
+    return jnp.maximum(
+        LENIENCY * answer.size, jnp.maximum(REWARD_SHARE * usual_reward, ENTROPY_SHARE * entropy)
+    )

@@ -8,13 +8,13 @@ from jax import Array
 
 from jaxdp.linear.sweeps import Attempt
 from jaxdp.linear.system import LinearSystem
-from jaxdp.xla.arrays import scrambled
+from jaxdp.xla.arrays import noise
 from jaxdp.xla.control import select, until_stable
 from jaxdp.xla.fusion import together
 from jaxdp.xla.reductions import rough_sums
 
 BREAKDOWN = 1e4  # a residual that has grown this much has lost the digits to come back
-SHADOW_NOISE = 1 / 16  # beside the first residual, which alone breaks down on sparse rewards
+SHADOW_NOISE = 1 / 32  # beside the first residual, which alone breaks down on sparse rewards
 
 
 def bicgstab(
@@ -32,8 +32,7 @@ def bicgstab(
         return jnp.where(b == 0, 0, a / b)
 
     r = start.x - before
-    noise = scrambled(len(r)).astype(r.dtype) * 2.0**-16 - 0.5
-    shadow = r / start.residual_norm + SHADOW_NOISE * noise
+    shadow = r / start.residual_norm + SHADOW_NOISE * noise(r)
 
     def step(state: tuple[Attempt, Array, Array, Array]) -> tuple[tuple, Array]:
         best, x, r, p = state

@@ -25,7 +25,7 @@ def solve_iteratively(
 ) -> Correction:
     """Iterate until the residual is within the target, or the budget is spent."""
     S, is_dense = system.size, system.chain.is_dense
-    workspace = np.dtype(np.float32).itemsize * S * (is_dense * S + VECTORS)
+    workspace = np.dtype(np.float32).itemsize * S * (is_dense * S + VECTORS)  # once narrowed
     return in_chunks(_if_wanted if is_dense else _iterate, workspace)(
         system, b, request, experience
     )

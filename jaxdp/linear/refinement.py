@@ -11,7 +11,7 @@ from jaxdp.linear.choice import solve_approximately
 from jaxdp.linear.iterative import VECTORS
 from jaxdp.linear.solver import MOST_BUDGET, Experience, Request
 from jaxdp.linear.system import LinearSystem
-from jaxdp.xla.arrays import scrambled
+from jaxdp.xla.arrays import noise
 from jaxdp.xla.batching import in_chunks
 from jaxdp.xla.control import repeat
 
@@ -105,9 +105,9 @@ def _refine(system: LinearSystem, b: Array, needed: Array) -> tuple[Array, Array
 def _withstands_rounding(system: LinearSystem, state: _Refinement, needed: Array) -> Array:
     """Whether noise the size of rounding moves the solution by well under `WORST_ERROR`."""
     x = state.x
-    noise = roundoff(x.dtype) * x * (scrambled(len(x)).astype(x.dtype) * 2.0**-15 - 1)
-    three_digits = jnp.where(needed, system.norm(noise) / 1000, jnp.inf)
+    rounding = roundoff(x.dtype) * x * noise(x)
+    three_digits = jnp.where(needed, system.norm(rounding) / 1000, jnp.inf)
     budget = jnp.minimum(state.budget, POLISHING_BUDGET)
     request = Request(three_digits, budget)
-    effect = solve_approximately(system, noise, request, state.experience).x
+    effect = solve_approximately(system, rounding, request, state.experience).x
     return system.norm(effect) <= WORST_ERROR / 4 * system.norm(x)

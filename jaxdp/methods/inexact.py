@@ -118,7 +118,7 @@ class InexactPolicyIteration(Method):
         forcing = jnp.where(is_exact, 0, _forcing(memory, norm, policy))
         request = Request(
             target=jnp.maximum(forcing * norm, target_residual / 2),
-            budget=_budget(memory, norm, may_shrink=~(is_wary & is_too_high)),
+            budget=_budget(memory, norm, may_shrink=~(is_wary & memory.was_cut_short)),
             may_overshoot=~is_wary,
         )
         shift, is_too_high, norm, safeguard, request, damping = together(
@@ -130,7 +130,10 @@ class InexactPolicyIteration(Method):
         # deflation its overshoot sets the news back.
         is_spreading = (request.budget < memory.budget) & (system.deflation == 0)
         experience = memory.experience.put_off_krylov(jnp.where(is_spreading, SPREADING_BUDGET, 0))
-        found = solve_approximately(system, residual - shift, request, experience)
+        # A self-loop would blow up a shortfall that is mere rounding, and set the values back.
+        b = residual - shift
+        b = jnp.where(~backup.is_near_the_end & (b < 0) & (b > -backup.rounding_error), 0, b)
+        found = solve_approximately(system, b, request, experience)
 
         risk = (is_too_high | found.may_overshoot).astype(jnp.int32)
         memory = Memory(

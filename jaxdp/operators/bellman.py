@@ -30,7 +30,8 @@ from jaxdp.xla.control import batch_max, varying, when
 from jaxdp.xla.fusion import together
 from jaxdp.xla.reductions import anywhere, extremes
 
-NEAR_THE_END = 1e3  # a span of this many rounding errors, from which digits start to matter
+USUAL_ROUNDING = 4  # roundoffs of a value that a backup loses in practice, not at worst
+NEAR_THE_END = 1e3  # rounding errors
 
 
 class Values(NamedTuple):
@@ -80,9 +81,19 @@ class Backup(Tree):
         return jnp.maximum(-self.least_residual, self.greatest_residual)
 
     @property
+    def mid_residual(self) -> Array:
+        """The change of gain that leaves the least residual."""
+        return self.least_residual / 2 + self.greatest_residual / 2
+
+    @property
     def half_span(self) -> Array:
         """What is left of the residual's norm with the best choice of gain."""
         return self.greatest_residual / 2 - self.least_residual / 2
+
+    @property
+    def is_near_the_end(self) -> Array:
+        """Whether the residual is small enough for rounding to start to matter."""
+        return self.half_span < NEAR_THE_END * self.rounding_error
 
     @property
     def w_norm(self) -> Array:
@@ -135,10 +146,11 @@ class BellmanOperator(Tree):
             return self.selection(self.q(future, v.gain), shuffle)
 
         def unless_zero(then: Callable[[Array], Any]) -> Any:
+            inputs = varying(is_zero, (self, v))
             return lax.cond(
                 batch_max(~is_zero),
-                lambda: varying(then(self.expect(v.w)), v.gain),
-                lambda: varying(then(jnp.zeros_like(self.R)), v.gain),
+                lambda: varying(then(self.expect(v.w)), inputs),
+                lambda: varying(then(jnp.zeros_like(self.R)), inputs),
             )
 
         future = unless_zero(lambda future: future) if self.P.is_costly else None
@@ -199,11 +211,7 @@ class BellmanOperator(Tree):
 
         Actions within `slack` of the best are tied; by default, those within rounding of it.
         """
-        slack = backup.rounding_error / 2 if slack is None else slack
-        own = self.rounding_error(
-            abs(backup.v.w), abs(backup.best - backup.v.w) + abs(backup.v.gain)
-        )
-        slack = jnp.where(self.is_swamped(backup), jnp.minimum(own, slack), slack)
+        slack = self.by_state(backup, backup.rounding_error / 2 if slack is None else slack)
         rule = backup.greedy.rule
         preferred = jnp.zeros(len(self.R), jnp.int32) if current is None else current.policy
         q, good_enough = self.q_at(backup.v, backup.future), backup.best - slack
@@ -249,8 +257,7 @@ class BellmanOperator(Tree):
         """
         middle = last.least_w / 2 + last.greatest_w / 2
         final = jnp.where(self.is_swamped(last), -self.discount.level(last.v.gain), middle)
-        is_near = last.half_span < NEAR_THE_END * last.rounding_error
-        level = jnp.clip(jnp.where(is_near, final, 0), last.least_w, last.greatest_w)
+        level = jnp.clip(jnp.where(last.is_near_the_end, final, 0), last.least_w, last.greatest_w)
         level = jnp.where(self.has_gain, level, 0)
         level, gain = together((level, v.gain + self.discount.gain(level)))
         return Values(self.project(v.w - level), gain)
@@ -281,7 +288,13 @@ class BellmanOperator(Tree):
         """Whether the rounding of the largest values would hide the usual rewards."""
         if self.resolution is None:
             return False
-        return 4 * roundoff(self.R.dtype) * backup.w_norm > self.resolution
+        return USUAL_ROUNDING * roundoff(self.R.dtype) * backup.w_norm > self.resolution
+
+    def by_state(self, backup: Backup, error: Array) -> Array:
+        """An error that suits the largest values, cut down to each state's own if they swamp it."""
+        (w, gain), best = backup.v, jnp.where(backup.best > -jnp.inf, backup.best, backup.v.w)
+        own = self.rounding_error(abs(w), abs(best - w) + abs(gain))
+        return jnp.where(self.is_swamped(backup), jnp.minimum(own, error), error)
 
     def advantages(self, v: Values) -> tuple[Array, Array]:
         """`q - v` for each pair, and a bound on each one's error.

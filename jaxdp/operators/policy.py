@@ -54,12 +54,15 @@ def effective(policy: Array, model: Model) -> Array:
     """The policy, in the model's precision, and with the one action that terminal states have."""
     if policy.ndim == 2:
         policy = policy.astype(model.rewards.dtype)
-    if model.terminal is None:
-        return policy
-    idle = jnp.argmax(model.R, axis=1).astype(jnp.int32)
+    return policy if model.terminal is None else resting(policy, model.R, model.terminal)
+
+
+def resting(policy: Array, R: Array, ends: Array) -> Array:
+    """The policy, with the first of the best actions in the states that are `ends`."""
+    idle = jnp.argmax(R, axis=1).astype(jnp.int32)
     if policy.ndim == 1:
-        return jnp.where(model.terminal, idle, policy)
-    return jnp.where(model.terminal[:, None], as_probs(idle, policy), policy)
+        return jnp.where(ends, idle, policy)
+    return jnp.where(ends[:, None], as_probs(idle, policy), policy)
 
 
 def likely(policy: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.rounding import default_tolerance, roundoff
-from jaxdp.operators.bellman import Backup, BellmanOperator
+from jaxdp.operators.bellman import USUAL_ROUNDING, Backup, BellmanOperator
 from jaxdp.xla.reductions import extremes, rough_sums
 
 SAMPLE = 1 << 14  # rewards, which are enough to tell the usual one
@@ -26,10 +26,10 @@ def resolution(R: Array) -> Array:
 def resolved_extremes(operator: BellmanOperator, backup: Backup) -> tuple[Array, Array]:
     """The extremes of the residuals, each shrunk by the rounding that its state can't avoid.
 
-    They grow instead where w is larger than the value, so that the level causes needless rounding.
+    They grow instead where w is over three times the value: there the level causes the rounding.
     """
     w, residual = backup.v.w, operator.counted(backup.greedy.residual)
     v = w + operator.discount.level(backup.v.gain)
-    unavoidable = 4 * roundoff(v.dtype) * (3 * abs(v) - abs(w))
+    unavoidable = USUAL_ROUNDING * roundoff(v.dtype) * (3 * abs(v) - abs(w))
     low, _, _, high = extremes(residual + unavoidable, residual - unavoidable)
     return low, high

@@ -58,6 +58,10 @@ class Selection(Tree):
         """What the selection adds to the rounding of a backup, in roundoffs."""
         return 0.0
 
+    def regret(self, error: Array) -> Array | float:
+        """What a step loses by choosing from a q with this error, if the choice is made anew."""
+        return 0.0
+
 
 class Max(Selection):
     """max_a q[s, a]"""
@@ -109,6 +113,10 @@ class SoftMax(Selection):
 
     def gradient(self, q: Array, actions: Array) -> Array:
         return self(q)[1]
+
+    def regret(self, error: Array) -> Array | float:
+        """t times the divergence between the two choices, by Hoeffding's lemma."""
+        return jnp.minimum(2 * error, error * (error / (2 * self.temperature)))
 
     def error(self, actions: int) -> Array | float:
         if actions == 1:

@@ -156,7 +156,7 @@ def _settings(method: Method, model: Model, policy0: Any, options: Options) -> S
         tol=number(0 if tol is None else tol, "tol"),
         has_tol=tol is not None,
         max_iterations=number(MAX_ITERATIONS if cap is None else cap, "max_iterations"),
-        wants_iterate=method.is_textbook and cap is not None and strict ^ True,
+        wants_iterate=method.is_textbook and cap is not None and strict ^ True,  # it may be traced
         strict=strict,
         trace=rows,
         progress=bool(options.get("progress")),

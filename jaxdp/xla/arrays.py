@@ -44,3 +44,8 @@ def scrambled(count: int) -> Array:
     """Fixed numbers from 0 to 65535, in no pattern: a multiplicative hash, which needs no key."""
     mixed = jnp.arange(1, count + 1, dtype=jnp.uint32) * np.uint32(2654435761)
     return (((mixed ^ (mixed >> 15)) * np.uint32(2246822519)) >> 16).astype(jnp.int32)
+
+
+def noise(like: Array) -> Array:
+    """Fixed numbers from -1 to 1, in no pattern."""
+    return scrambled(len(like)).astype(like.dtype) * 2.0**-15 - 1

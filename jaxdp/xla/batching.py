@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from jaxdp.xla.control import when
+from jaxdp.xla.control import varying, when
 from jaxdp.xla.reductions import anywhere
 from jaxdp.xla.thresholds import chunk_bytes, on_cpu
 
@@ -86,6 +86,7 @@ def when_seldom(
     needed: Array, step: Callable[..., State], state: State, *args: Any, workspace: int
 ) -> State:
     """`step(state, *args)` if `needed`. Under `vmap`, a CPU visits only those that need it."""
+    state = varying(state, (needed, args))
     flat, structure = _traced(step, (state, *args))
 
     def if_needed(needed: Array, state: list[Array], args: list[Array]) -> list[Array]:

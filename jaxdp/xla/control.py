@@ -28,7 +28,7 @@ def _batch_max_rule(size: int, batched: list[bool], value: Array) -> tuple[Array
 @jax.custom_batching.custom_vmap
 def true_unless_batched(flag: Array) -> Array:
     """`flag`, where `batch_max(flag)` is known to hold. Without `vmap` it is then a constant."""
-    return jnp.asarray(True)
+    return flag | True  # which XLA folds, and `shard_map` still sees as varying
 
 
 @true_unless_batched.def_vmap

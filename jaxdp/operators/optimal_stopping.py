@@ -20,8 +20,9 @@ class StoppingOperator(BellmanOperator, kw_only=True):
         stop: The reward for stopping in each state; -inf where there is no such option.
         component: A label shared by states between which moving is free. They act as one state.
         ignored: States whose values fall without end, and aren't waited for.
-        least_cost: A cost that every step exceeds; 0 if there is none.
-        margin: What was added to every reward, or taken from it, to make room for the residual.
+        least_cost: The least that any step costs; negative if some step pays.
+        margin: A residual within this proves the values to be a bound. The equation of an error
+            makes room for one in its rewards.
     """
 
     stop: Array
