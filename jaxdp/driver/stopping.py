@@ -121,7 +121,8 @@ def judge(
     has_progressed = residual < PROGRESS * before.least_residual
     idle = jnp.where(has_progressed, 0, before.idle + 1)
     is_stalled = ~is_done & ~is_watched & (idle > 2 * len(backup.v.w) + PATIENCE)
-    is_polishing = (resolved > rule.resolution(operator)) & (idle < POLISHING_PATIENCE)
+    is_unresolved = bound.resolved_residual > rule.resolution(operator)
+    is_polishing = is_unresolved & (idle < POLISHING_PATIENCE)
 
     # If not, is there an answer at all?
     is_suspect = _is_slow(bound, error, before) | (is_spent & (idle > 0))
