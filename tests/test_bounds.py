@@ -1,5 +1,7 @@
 """Discounted bounds hold on random families, and ordinary problems are not refused."""
 
+import itertools
+
 import jax
 import numpy as np
 
@@ -77,7 +79,12 @@ def test_bounds_hold_for_traced_gammas_tolerances_and_warm_starts():
             tol,
             v0,
         )
-        faults += broken_bounds(family, exact, found, "traced")
+        # The first estimate is the start's error over 1 - gamma, which may not fit float32.
+        too_far = abs(v0 - optimal).max(1) / (1 - np.take(GAMMAS, picks)) > np.finfo("f").max / 2
+        overflowed = too_far & [sol.status == jaxdp.Status.OVERFLOW for sol in found]
+        assert overflowed.sum() <= 2
+        rest = [list(itertools.compress(x, ~overflowed)) for x in (family.names, exact, found)]
+        faults += broken_bounds(family._replace(names=rest[0]), *rest[1:], "traced")
         for name, sol, asked in zip(family.names, found, np.float32(tol), strict=True):
             if sol.converged != (sol.error_bound <= asked):
                 faults.append(f"{name}: {outcome(sol)}, bound {sol.error_bound} for tol {asked}")

@@ -19,6 +19,7 @@ from jaxdp.core.rounding import roundoff
 from jaxdp.linear.choice import solve_approximately
 from jaxdp.linear.solver import MOST_BUDGET, Experience, Request
 from jaxdp.linear.sweeps import BLOCK
+from jaxdp.linear.system import LinearSystem
 from jaxdp.methods.method import Method
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
 from jaxdp.xla.control import select
@@ -130,9 +131,7 @@ class InexactPolicyIteration(Method):
         # deflation its overshoot sets the news back.
         is_spreading = (request.budget < memory.budget) & (system.deflation == 0)
         experience = memory.experience.put_off_krylov(jnp.where(is_spreading, SPREADING_BUDGET, 0))
-        # A self-loop would blow up a shortfall that is mere rounding, and set the values back.
-        b = residual - shift
-        b = jnp.where(~backup.is_near_the_end & (b < 0) & (b > -backup.rounding_error), 0, b)
+        b = _without_rounding(operator, backup, system, residual - shift)
         found = solve_approximately(system, b, request, experience)
 
         risk = (is_too_high | found.may_overshoot).astype(jnp.int32)
@@ -169,6 +168,19 @@ def _budget(memory: Memory, norm: Array, may_shrink: Array) -> Array:
     shrinks = may_shrink & is_due_to_policy & (norm > memory.residual_norm / 2)
     grown = jnp.where(memory.was_cut_short, 2 * memory.budget, memory.budget)
     return jnp.clip(jnp.where(shrinks, memory.budget >> 1, grown), BLOCK, MOST_BUDGET)
+
+
+def _without_rounding(
+    operator: BellmanOperator, backup: Backup, system: LinearSystem, residual: Array
+) -> Array:
+    """The residual, less any shortfall that is mere rounding.
+
+    A self-loop would blow that up by the horizon, and set the values back. Near the end the last
+    digits count, so then only the states that stay put are spared.
+    """
+    is_spared = ~backup.is_near_the_end | (~system.moving & operator.has_gain)
+    is_rounding = (residual < 0) & (residual > -operator.by_state(backup, backup.rounding_error))
+    return jnp.where(is_spared & is_rounding, 0, residual)
 
 
 def _damping(operator: BellmanOperator, backup: Backup, memory: Memory, norm: Array) -> Array:
