@@ -123,7 +123,9 @@ def from_function(
     # What the functions close over becomes the model's data, so that JAX can transform it.
     traced = jax.make_jaxpr(lambda s, a: outcomes(s, a)[:2])(zero, zero)
     parameters = tuple(map(jnp.asarray, traced.consts))
-    row = functools.partial(_evaluate, traced.jaxpr)
+    # From JAX 0.12 a program holds its constants. Traced again with them as arguments, it has none.
+    opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
+    row = functools.partial(_evaluate, opened(parameters, zero, zero))
     P = Computed(parameters, None, row, shape, parameters[0].ndim if parameters else 0)
     R, error = jax.jit(lambda: over_pairs(expected_reward, shape))()
     ends = terminal and jax.vmap(terminal)(state_grid.point(jnp.arange(state_grid.size)))
@@ -131,7 +133,7 @@ def from_function(
 
 
 def _evaluate(program: Any, state: Array, action: Array, *parameters: Array) -> Any:
-    return tuple(jax.core.eval_jaxpr(program, parameters, state, action))
+    return tuple(jax.core.eval_jaxpr(program.jaxpr, program.consts, *parameters, state, action))
 
 
 def _grid(shape: int | tuple[int, ...], name: str) -> Grid:
