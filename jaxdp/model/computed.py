@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.tree import static
+from jaxdp.model.band import Band
 from jaxdp.model.folds import Fold, Terms, audit_rows, finish, fold_last
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
@@ -26,6 +27,7 @@ class Computed(Transitions):
     shape: tuple[int, int, int] = static()
     parameter_rank: int = static(default=0)
     sharding: Any = static(default=None)
+    longest_move: int | None = static(default=None)
 
     @property
     def width(self) -> int:
@@ -53,6 +55,10 @@ class Computed(Transitions):
             return finish(fold_last(p, terms(lookup(v, state), lookup(v, successors)), how), how)
 
         return over_pairs(one_pair, self.shape, self.sharding)
+
+    def banded(self, states: int) -> Band | None:
+        known = None if self.longest_move is None else Band.of(states, self.longest_move)
+        return known or Band.guess(states)
 
     def restrict(self, policy: Array) -> Transitions:
         S, A, events = self.shape

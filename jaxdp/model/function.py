@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxdp.core.inputs import as_floats, refuse_oversize
-from jaxdp.core.tree import Tree, static
+from jaxdp.core.tree import Tree, is_concrete, static
 from jaxdp.model.arguments import mean_reward
 from jaxdp.model.computed import Computed, over_pairs
 from jaxdp.model.mdp import MDP
@@ -111,13 +111,15 @@ def from_function(
         successors, rewards = jax.vmap(outcome)(events)
         return successors, p.astype(jnp.result_type(p, rewards)), rewards
 
-    def expected_reward(s: Array, a: Array) -> tuple[Array, Array]:
-        _, p, rewards = outcomes(s, a)
+    def summary(s: Array, a: Array) -> tuple[Array, Array, Array]:
+        """The expected reward, its error, and how far the furthest outcome is in the numbering."""
+        successors, p, rewards = outcomes(s, a)
         if allowed is not None:
             rewards = jnp.where(
                 allowed(state_grid.point(s), action_grid.point(a)), rewards, -jnp.inf
             )
-        return mean_reward(p, rewards)
+        moves = jnp.where((p > 0) & (successors >= 0), abs(successors - s), 0)
+        return *mean_reward(p, rewards), moves.max()
 
     zero = jnp.int32(0)
     # What the functions close over becomes the model's data, so that JAX can transform it.
@@ -127,7 +129,9 @@ def from_function(
     opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
     row = functools.partial(_evaluate, opened(parameters, zero, zero))
     P = Computed(parameters, None, row, shape, parameters[0].ndim if parameters else 0)
-    R, error = jax.jit(lambda: over_pairs(expected_reward, shape))()
+    R, error, moves = jax.jit(lambda: over_pairs(summary, shape))()
+    if is_concrete(moves):
+        P = P.replace(longest_move=int(np.asarray(moves).max()))
     ends = terminal and jax.vmap(terminal)(state_grid.point(jnp.arange(state_grid.size)))
     return MDP(P, R, terminal=ends, reward_error=error)
 

@@ -15,6 +15,7 @@ from jaxdp.core.inputs import MAX_BYTES, refuse_oversize
 from jaxdp.core.status import enforce
 from jaxdp.core.tree import Tree, is_concrete
 from jaxdp.model.arguments import model_fields, wrapped
+from jaxdp.model.band import Band, find_band
 from jaxdp.model.checked import Model
 from jaxdp.model.computed import Computed, over_pairs
 from jaxdp.model.dense import Dense
@@ -159,6 +160,11 @@ def stack(mdps: Sequence[MDP]) -> MDP:
     if any(mdp.terminal is not None for mdp in mdps):
         never = np.zeros(mdps[0].R.shape[:-1], bool)
         mdps = [m.replace(terminal=never) if m.terminal is None else m for m in mdps]
+    if len({str(jax.tree.map(np.shape, m.P.band)) for m in mdps if isinstance(m.P, Sparse)}) > 1:
+        batch = stack([_with_band(m, None) for m in mdps])
+        return _with_band(
+            batch, find_band(batch.P.successors, batch.P.probabilities, batch.P.spill)
+        )
     layouts = [(jax.tree.structure(m), [x.shape for x in jax.tree.leaves(m)]) for m in mdps]
     for i, layout in enumerate(layouts):
         if layout != layouts[0]:
@@ -170,6 +176,12 @@ def stack(mdps: Sequence[MDP]) -> MDP:
     # On the host: XLA takes minutes to compile a concatenation of thousands of arrays.
     join = (lambda xs: jnp.asarray(np.stack(xs))) if is_concrete(mdps) else jnp.stack
     return jax.tree.map(lambda *leaves: join(leaves), *mdps)
+
+
+def _with_band(mdp: MDP, band: Band | None) -> MDP:
+    if not isinstance(mdp.P, Sparse):
+        return mdp
+    return Tree.replace(mdp, P=mdp.P.replace(band=band))
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dense"))

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxdp.core.inputs import as_floats, as_indices
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import Tree, static
+from jaxdp.model.band import Band, find_band
 from jaxdp.model.folds import Fold, Terms, audit_rows, finish, fold_last, fold_listed, weighted
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
@@ -40,10 +41,12 @@ class Sparse(Transitions):
     successors: Array
     probabilities: Array
     spill: Spill | None = None
+    band: Band | None = None
 
     def __init__(
         self, successors: ArrayLike, probabilities: ArrayLike, spill: Spill | None = None
     ) -> None:
+        given = successors, probabilities  # inside `jit`, their copies are traced
         successors = as_indices(successors, "successors")
         probabilities = as_floats(probabilities, "probabilities")
         if successors.ndim < 3 or successors.shape != probabilities.shape or not successors.size:
@@ -52,6 +55,7 @@ class Sparse(Transitions):
                 f"{successors.shape} and {probabilities.shape}"
             )
         vars(self).update(successors=successors, probabilities=probabilities, spill=spill)
+        vars(self).update(band=find_band(*given, spill))
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> "Sparse":
@@ -138,25 +142,28 @@ class Sparse(Transitions):
                 actions=jnp.zeros_like(spill.actions),
                 probabilities=jnp.where(chosen[:, None], spill.probabilities, 0),
             )
-        return Lists(pick(self.successors, policy), pick(self.probabilities, policy), spill)
+        successors, p = pick(self.successors, policy), pick(self.probabilities, policy)
+        return Lists(self.replace(successors=successors, probabilities=p, spill=spill))
+
+    def banded(self, states: int) -> Band | None:
+        return self.band
 
     def sole_successor(self) -> Array | None:
         return self.successors[:, 0, 0] if self.width == 1 else None
 
 
 class Lists(Transitions):
-    """A policy's chain, as two [S, K] arrays.
+    """A policy's chain: a `Sparse` whose two arrays are [S, K].
 
-    It isn't a `Sparse` with one action because XLA copies an array of that shape between loops.
+    They have no axis for the one action, because XLA copies an array of that shape between loops.
     """
 
-    successors: Array
-    probabilities: Array
-    spill: Spill | None
+    rows: Sparse
 
     @property
     def _sparse(self) -> Sparse:
-        return Sparse(self.successors[:, None], self.probabilities[:, None], self.spill)
+        successors, p = self.rows.successors[:, None], self.rows.probabilities[:, None]
+        return self.rows.replace(successors=successors, probabilities=p)
 
     @property
     def width(self) -> int:
@@ -174,6 +181,9 @@ class Lists(Transitions):
 
     def restrict(self, policy: Array) -> Transitions:
         return self
+
+    def banded(self, states: int) -> Band | None:
+        return self.rows.band
 
     def sole_successor(self) -> Array | None:
         return self._sparse.sole_successor()

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 
 from jaxdp.core.tree import static
+from jaxdp.model.band import Band
 from jaxdp.model.folds import Fold, Terms
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Wrapper
@@ -52,6 +53,12 @@ class Split(Wrapper):
 
     def as_matrix(self, states: int, dtype: Any) -> Array:
         return self.P.as_matrix(states + self.padding, dtype)[:states, :states]
+
+    def banded(self, states: int) -> Band | None:
+        band = self.P.banded(states + self.padding)
+        if band is None or band.order is None:
+            return band
+        return band.replace(order=band.order[jnp.argsort(band.order >= states)[:states]])
 
     def sole_successor(self) -> Array | None:
         following = self.P.sole_successor()

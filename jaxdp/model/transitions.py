@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import Tree
+from jaxdp.model.band import Band
 from jaxdp.model.folds import Fold, Terms
 from jaxdp.xla.calculus import transpose
 
@@ -80,6 +81,10 @@ class Transitions(Tree):
     def sole_successor(self) -> Array | None:
         """The next state of each state, if the storage shows the chain to be deterministic."""
         return None
+
+    def banded(self, states: int) -> Band | None:
+        """A numbering in which every move is short, or may be."""
+        return Band.guess(states)
 
     @property
     def error(self) -> float:

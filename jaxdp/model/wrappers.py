@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.rounding import mean_error
+from jaxdp.model.band import Band
 from jaxdp.model.folds import Fold, Terms, finish, fold_last, normalised
 from jaxdp.model.transitions import Transitions
 from jaxdp.xla.arrays import lookup, pick
@@ -37,6 +38,9 @@ class Wrapper(Transitions):
     def narrow(self) -> tuple[Transitions, Any]:
         P, dtype = self.P.narrow()
         return self.replace(P=P), dtype
+
+    def banded(self, states: int) -> Band | None:
+        return self.P.banded(states)
 
 
 class Followed(Wrapper):
