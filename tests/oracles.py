@@ -28,7 +28,7 @@ def _normalised(p):
     return p / np.where(total == 0, 1, total)
 
 
-def _eliminate(matrix, b):
+def eliminate(matrix, b):
     """Gauss's method; I - gamma P needs no pivoting."""
     rows = np.column_stack([matrix, b])
     for k in range(len(b)):
@@ -86,7 +86,7 @@ class Exact:
             value, probs = self._choose(self._q(v, self.gamma))
             if abs(value - v).max() <= enough * (abs(v).max() + self.scale):
                 return self._limit(v)
-            v = v + _eliminate(self._chain(probs), value - v)
+            v = v + eliminate(self._chain(probs), value - v)
         raise AssertionError("the oracle did not converge")
 
     def probs(self):
@@ -106,8 +106,19 @@ class Exact:
                 with decimal.localcontext(prec=30):
                     entropy = [-sum(p * p.ln() for p in row if p) for row in probs]
                 rewards = rewards + self.temperature * np.where(self.live, entropy, 0)
-            self._known[key] = self._limit(_eliminate(self._chain(probs), rewards))
+            self._known[key] = self._limit(eliminate(self._chain(probs), rewards))
         return self._known[key]
+
+    def sizes(self):
+        """The value of |R| under the optimal policy, and the size of the terms of each q."""
+        probs = self.probs()
+        sizes = eliminate(self._chain(probs), (probs * abs(self.R)).sum(1) + self.temperature)
+        return sizes.astype(float), (abs(self.R) + self.P @ sizes).astype(float)
+
+    def leads(self):
+        """How far each action is behind the best."""
+        q = self._q(self.optimal, self.gamma)
+        return (q.max(1, keepdims=True) - q).astype(float)
 
     def finite(self, horizon, final, policy=None):
         """The values [T + 1, S] of a finite horizon: the best, or those of int [T, S]."""

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdp.analysis.walk import Walk, recurrent_classes, reported, state_visits
+from jaxdp.analysis.walk import Walk, reported, state_visits
 from jaxdp.core.inputs import count
 from jaxdp.core.status import Status, first_failure, raise_for, status_if
+from jaxdp.graph.classes import recurrent_states
 from jaxdp.graph.episodes import absorbing
 from jaxdp.graph.reachability import reachable
 from jaxdp.model.checks import as_start
@@ -64,7 +65,7 @@ def _occupancy(walk: Walk, normalize: bool, per_step: bool) -> tuple[Array, Arra
         undiscounted, stops = chain.discount.is_one, model.terminal
         if walk.parameters.may_be_one(model):
             fixed = lax.stop_gradient(chain)
-            stops, _ = recurrent_classes(fixed, undiscounted)
+            stops = recurrent_states(fixed.P.compact(), len(probs), undiscounted, probs.dtype)
             endless = stops & ~absorbing(*lax.stop_gradient((model.P, model.R)))
             everywhere = jnp.ones(chain.R.shape, bool)
             seen = reachable(fixed.P, everywhere, walk.law() > 0, endless, probs.dtype)

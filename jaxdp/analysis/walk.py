@@ -2,16 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.status import Check, Status, first_failure, status_if, status_of
 from jaxdp.core.tree import Tree
 from jaxdp.criteria.criterion import Root
 from jaxdp.driver.derivative import differentiable
-from jaxdp.graph.components import end_components
 from jaxdp.model.checks import start_checks
 from jaxdp.model.folds import normalised
 from jaxdp.operators.bellman import BellmanOperator
+from jaxdp.operators.by_state import spans_many_scales
 from jaxdp.operators.parameters import Parameters
 from jaxdp.operators.policy import DecisionRule, as_probs
 from jaxdp.solvers.stages import Stages
@@ -66,17 +66,14 @@ def state_visits(chain: BellmanOperator, law: Array, stops: Array | None, ok: Ar
     root = Root(nothing[:, 0], zero, zero, nothing)
     rule = DecisionRule(jnp.zeros(len(law), jnp.int32), stops)
 
+    is_wide = spans_many_scales(abs(lax.stop_gradient(chain.R[:, 0])))  # users multiply by them
+
     def start_value(R: Array) -> Array:
-        values = differentiable(chain.replace(R=R, reward_error=None), root, rule, ok)
+        values = differentiable(
+            chain.replace(R=R, reward_error=None, is_by_state=is_wide), root, rule, ok
+        )
         return sums(law * (values.w + values.level))[0]
 
     # A failure asks for no derivative, so its visits are 0 and don't spoil those of shared inputs.
     value, pullback = jax.vjp(start_value, varying(nothing, (chain, law)))
     return pullback(jnp.where(ok, jnp.ones_like(value), 0))[0][:, 0]
-
-
-def recurrent_classes(chain: BellmanOperator, needed: Array) -> tuple[Array, Array]:
-    """Which states are recurrent, and the highest state of each one's class."""
-    usable = jnp.broadcast_to(needed, chain.R.shape)
-    inner, highest = end_components(chain.P.compact(), usable, chain.R.dtype)
-    return inner[:, 0], highest

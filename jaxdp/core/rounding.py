@@ -6,16 +6,30 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+USUAL_ROUNDING = 2  # roundoffs of its terms that a residual is off by in practice, not at worst
+NEAR_ENOUGH = 2  # the default tolerance stretches this far to save much work
+LENIENCY = 10  # and this far where rounding allows no better
+
 
 def roundoff(dtype: DTypeLike) -> float:
     """The largest relative error of one operation."""
     return float(jnp.finfo(dtype).eps) / 2
 
 
+def underflow(dtype: DTypeLike) -> float:
+    """What a backup may lose because XLA flushes tiny numbers to zero."""
+    return 4 * float(jnp.finfo(dtype).tiny)
+
+
+def least_size(dtype: DTypeLike) -> float:
+    """A smaller answer counts as this large, since underflow adds up over the horizon."""
+    return underflow(dtype) / roundoff(dtype) ** 2
+
+
 def in_units(roundoffs: Array) -> Array:
-    """An error counted in roundoffs, as a number. XLA flushes tiny numbers to zero."""
-    underflow = jnp.where(roundoffs > 0, 4 * jnp.finfo(roundoffs.dtype).tiny, 0)
-    return roundoff(roundoffs.dtype) * roundoffs + underflow
+    """An error counted in roundoffs, as a number."""
+    dtype = roundoffs.dtype
+    return roundoff(dtype) * roundoffs + jnp.where(roundoffs > 0, underflow(dtype), 0).astype(dtype)
 
 
 def mean_error(terms: int) -> float:

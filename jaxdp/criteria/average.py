@@ -11,8 +11,9 @@ from jaxdp.linear.system import LinearSystem
 from jaxdp.model.checked import Model
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
 from jaxdp.operators.policy import DecisionRule, likely
+from jaxdp.xla.arrays import pick
 from jaxdp.xla.control import when
-from jaxdp.xla.reductions import anywhere, extremes
+from jaxdp.xla.reductions import anywhere, extremes, rough_sums
 
 LINES = 0.1, 0.5, 0.9  # where, in the range of possible gains, to look for two that differ
 
@@ -27,9 +28,8 @@ class RelativeOperator(BellmanOperator):
     def linear_system(
         self, rule: DecisionRule, w: Array, damping: Array | float = 0.0
     ) -> LinearSystem:
-        return LinearSystem.relative(
-            self.chain(rule, w), len(w), self.discount.damped(damping).gamma
-        )
+        damped = self.discount.damped(damping)
+        return LinearSystem.relative(self.chain(rule, w), len(w), damped.gamma, damped.delta)
 
 
 class Average(Criterion[BellmanOperator]):
@@ -43,7 +43,8 @@ class Average(Criterion[BellmanOperator]):
         gain = backup.v.gain + backup.mid_residual
         expected = backup.half_span + backup.rounding_error
         proven = expected + operator.summation_error(backup.w_norm)
-        return ErrorBound(gain, proven, expected, backup.half_span, backup.half_span, abs(gain))
+        inf = jnp.full_like(gain, jnp.inf)  # nothing bounds the time over which the bias adds up
+        return ErrorBound(gain, proven, expected, backup.half_span, abs(gain), inf, inf)
 
     def diagnose(
         self,
@@ -86,6 +87,25 @@ class Average(Criterion[BellmanOperator]):
 
     def norms(self, operator: BellmanOperator, *values: Values) -> list[Array]:
         return [abs(v.gain) for v in values]
+
+    def least_size(self, operator: BellmanOperator, v: Values) -> Array:
+        return jnp.full_like(v.gain, jnp.inf)
+
+    def hidden_size(self, operator: BellmanOperator, policy: Array) -> Array:
+        """The usual reward, if the gain can be 0: a tiny chance of a reward is no such case."""
+        rewards, chain = pick(operator.R, policy), operator.P.restrict(policy)
+
+        def leaks(outside: Array) -> Array:
+            return may_enter(chain, outside, rewards.dtype)[:, 0]
+
+        least, most = extremes(rewards)
+        may_cancel = (least < 0) & (most > 0)
+        may_rest = anywhere(closed_part(leaks, rewards == 0, ~may_cancel))
+        # A power mean, which a few huge rewards don't move.
+        roots = jnp.where(rewards == 0, 0, lax.rsqrt(abs(rewards)))
+        count, total = rough_sums((rewards != 0).astype(rewards.dtype), roots)
+        usual = jnp.where((may_cancel | may_rest) & (count > 0), (count / total) ** 2, 0)
+        return usual + super().hidden_size(operator, policy)
 
     def restore(
         self, given: BellmanOperator, v: Values, q: Array, rule: DecisionRule, converged: Array

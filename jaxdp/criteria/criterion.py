@@ -11,9 +11,12 @@ from jaxdp.methods.method import Method, Start
 from jaxdp.model.checked import Model
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
 from jaxdp.operators.policy import DecisionRule
+from jaxdp.xla.arrays import pick
 from jaxdp.xla.fusion import together
-from jaxdp.xla.reductions import magnitudes
+from jaxdp.xla.reductions import extremes, magnitudes, rough_sums
 
+GUESSED_HORIZON = 1000.0  # stands for the length of an episode until the certificate measures it
+WIDE = 3  # values within this ratio of each other are judged together
 Reduced = TypeVar("Reduced", bound=BellmanOperator)
 
 
@@ -24,16 +27,23 @@ class ErrorBound(NamedTuple):
         proven: Bounds the error of the answer; may be inf.
         expected: The part that more iterations can bring down, or a guess where nothing is proven.
         residual: The norm of the residual with this gain.
-        resolved_residual: The same, less the rounding that huge values can't avoid.
-        size: The size of the answer.
+        size, least_size: The greatest and the least magnitude in the answer; the second is inf
+            if the answer is one number.
+        horizon: A bound on the steps over which a residual adds up; inf if there is none.
     """
 
     gain: Array
     proven: Array
     expected: Array
     residual: Array
-    resolved_residual: Array
     size: Array
+    least_size: Array
+    horizon: Array
+
+    @property
+    def is_wide(self) -> Array:
+        """Whether what suits the largest value may not do for the smallest."""
+        return self.size >= WIDE * self.least_size
 
 
 class Root(NamedTuple):
@@ -59,6 +69,11 @@ class Criterion(Tree, Generic[Reduced]):
     often_needs_certificate: ClassVar[bool] = False
     """Whether a plain call does best to compile the certificate at once."""
 
+    @property
+    def has_long_horizon(self) -> bool:
+        """Whether rounding, summed over the horizon, may outweigh the answer."""
+        return True
+
     def operator(self, operator: BellmanOperator, policy: Array | None) -> BellmanOperator:
         """The operator whose fixed point is asked for: the model's, or that of a policy."""
         return operator if policy is None else operator.follow(policy)
@@ -76,6 +91,10 @@ class Criterion(Tree, Generic[Reduced]):
     ) -> tuple[Reduced, Start]:
         """The operator that the method is to iterate, and where it starts."""
         return reduced, start
+
+    def safe_rule(self, operator: Reduced) -> DecisionRule | None:
+        """A rule whose values are finite, if not every rule's are."""
+        return None
 
     def bound(self, operator: Reduced, backup: Backup) -> ErrorBound:
         """The bound from a backup's residuals."""
@@ -106,6 +125,17 @@ class Criterion(Tree, Generic[Reduced]):
         """The size of each as an answer."""
         levels = together([operator.discount.level(v.gain) for v in values])
         return magnitudes(*(v.w + level for v, level in zip(values, levels, strict=True)))
+
+    def least_size(self, operator: BellmanOperator, v: Values) -> Array:
+        """The least magnitude in an answer; 0 if it has both signs."""
+        return abs(jnp.clip(0, *extremes(v.w + operator.discount.level(v.gain))))
+
+    def hidden_size(self, operator: BellmanOperator, policy: Array) -> Array:
+        """The usual size of the terms that may cancel to an answer of about 0."""
+        if operator.reward_error is None:
+            return jnp.zeros((), operator.R.dtype)
+        errors = pick(jnp.broadcast_to(operator.reward_error, operator.R.shape), policy)
+        return rough_sums(errors)[0] * (1 / len(errors))
 
     def restore(
         self, given: BellmanOperator, v: Values, q: Array, rule: DecisionRule, converged: Array

@@ -1,47 +1,56 @@
 """Discounted reward."""
 
-from typing import Self
-
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Status, status_if
+from jaxdp.core.tree import static
 from jaxdp.criteria.criterion import Criterion, ErrorBound
 from jaxdp.operators.bellman import Backup, BellmanOperator
-from jaxdp.operators.resolution import resolution, resolved_extremes
+
+NEAR_ONE = 100  # roundoffs; a traced gamma is itself too uncertain from here on
 
 
 class Discounted(Criterion[BellmanOperator]):
     """E sum_t gamma^t r_t, for gamma < 1."""
 
+    is_near_one: bool = static(default=False)
+
+    @classmethod
+    def of(cls, delta: float | None, dtype: DTypeLike) -> "Discounted":
+        """For this 1 - gamma, if it is known before anything runs."""
+        return cls(delta is not None and delta < NEAR_ONE * roundoff(dtype))
+
+    @property
+    def has_long_horizon(self) -> bool:
+        return self.is_near_one
+
     def check(self, operator: BellmanOperator) -> Array:
         return status_if(operator.discount.is_one, Status.TRACED_GAMMA_ONE)
 
-    def reduce(self, operator: BellmanOperator, needed: Array) -> tuple[Self, BellmanOperator]:
-        return self, operator.replace(resolution=resolution(operator.R))
-
     def bound(self, operator: BellmanOperator, backup: Backup) -> ErrorBound:
-        return macqueen(operator, backup, *resolved_extremes(operator, backup))
+        return macqueen(operator, backup)
 
 
-def macqueen(operator: BellmanOperator, backup: Backup, low: Array, high: Array) -> ErrorBound:
+def macqueen(operator: BellmanOperator, backup: Backup) -> ErrorBound:
     """v* - v lies between the least and the greatest residual, over 1 - gamma.
 
-    The estimate is their midpoint, but within the resolved extremes, `low` and `high`, so that the
-    rounding of huge values doesn't move the others.
+    The estimate is their midpoint. State by state it is v itself, unless that is sure to be off.
     """
     least, greatest, discount = backup.least_residual, backup.greatest_residual, operator.discount
-    shift = jnp.clip(backup.mid_residual, jnp.minimum(low, high), jnp.maximum(low, high))
+    is_off = abs(jnp.clip(0, least, greatest)) > backup.rounding_error
+    shift = jnp.where(operator.is_by_state & ~is_off, 0, backup.mid_residual)
     gain, residual = backup.v.gain + shift, jnp.maximum(greatest - shift, shift - least)
-    level = discount.level(gain)
-    size = jnp.maximum(abs(backup.least_w + level), abs(backup.greatest_w + level))
+    low, high = (w + discount.level(gain) for w in (backup.least_w, backup.greatest_w))
+    size, horizon = jnp.maximum(-low, high), discount.longest_horizon
 
     def accumulated(per_step: Array) -> Array:
-        horizon = discount.longest_horizon
         total = jnp.where(horizon < jnp.inf, per_step * horizon, jnp.inf)
         return total + 2 * roundoff(size.dtype) * size
 
     per_step = residual + backup.rounding_error + discount.error * size
     proven = accumulated(per_step + operator.summation_error(backup.w_norm))
-    return ErrorBound(gain, proven, accumulated(per_step), residual, high / 2 - low / 2, size)
+    least_size = abs(jnp.clip(0, low, high))
+    return ErrorBound(gain, proven, accumulated(per_step), residual, size, least_size, horizon)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.status import Status, status_if
-from jaxdp.criteria.criterion import Criterion, ErrorBound, FixedPoint
+from jaxdp.criteria.criterion import GUESSED_HORIZON, Criterion, ErrorBound, FixedPoint
 from jaxdp.criteria.discounted import macqueen
 from jaxdp.graph.episodes import EndComponents, absorbing, decompose
 from jaxdp.graph.reachability import approach, closed_part, may_enter
@@ -22,12 +22,9 @@ from jaxdp.methods.method import Method, Start
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
 from jaxdp.operators.optimal_stopping import StoppingOperator, exits
 from jaxdp.operators.policy import DecisionRule, as_probs, likely, resting
-from jaxdp.operators.resolution import resolution, resolved_extremes
 from jaxdp.xla.arrays import lookup
 from jaxdp.xla.control import select, when
 from jaxdp.xla.reductions import anywhere, best, extremes, first_true
-
-GUESSED_HORIZON = 1000.0  # stands for the length of an episode until the certificate measures it
 
 
 class Total(Criterion[StoppingOperator]):
@@ -54,7 +51,7 @@ class Total(Criterion[StoppingOperator]):
         R = jnp.where(graph.free | (graph.risky & ~graph.improper[:, None]), -jnp.inf, operator.R)
         _, highest = extremes(operator.selection(R)[0])
         reduced = StoppingOperator(
-            **vars(operator.replace(R=R, resolution=resolution(operator.R))),
+            **vars(operator.replace(R=R)),
             stop=jnp.where(graph.may_stop, 0, -jnp.inf).astype(R.dtype),
             component=graph.component,
             ignored=jnp.zeros(len(R), bool),
@@ -77,9 +74,12 @@ class Total(Criterion[StoppingOperator]):
         if method.is_textbook:
             return reduced, Start(w, self._repaired(reduced, Start(w, start.rule)))
         if w is None:
-            first = jnp.where(reduced.discount.is_one, self.graph.way_out, best(reduced.R)[1])
-            return reduced, Start(None, self._rule(first, reduced))
+            return reduced, Start(None, self.safe_rule(reduced))
         return reduced, Start(w)
+
+    def safe_rule(self, operator: StoppingOperator) -> DecisionRule:
+        policy = jnp.where(operator.discount.is_one, self.graph.way_out, best(operator.R)[1])
+        return self._rule(policy, operator)
 
     def _unreduced(self, given: BellmanOperator, reduced: StoppingOperator) -> StoppingOperator:
         """The model as it is, for the textbook's iterates. The certificate corrects the last."""
@@ -120,7 +120,6 @@ class Total(Criterion[StoppingOperator]):
 
     def bound(self, operator: StoppingOperator, backup: Backup) -> ErrorBound:
         """If every step costs c, an episode from a state worth v lasts at most |v| / c steps."""
-        low, high = resolved_extremes(operator, backup)
         residual, size, cost = backup.residual_norm, backup.w_norm, operator.least_cost
         per_step = residual + backup.rounding_error
         worst = per_step + operator.summation_error(size)
@@ -131,8 +130,9 @@ class Total(Criterion[StoppingOperator]):
         expected = per_step * jnp.where(is_known, horizon, GUESSED_HORIZON)
         # Within its margin, a solution of the error's equation is a bound as it stands.
         proven, expected = (jnp.where(worst <= operator.margin, 0, x) for x in (proven, expected))
-        total = ErrorBound(backup.v.gain, proven, expected, residual, jnp.maximum(-low, high), size)
-        return select(operator.discount.is_one, total, macqueen(operator, backup, low, high))
+        horizon, least = jnp.where(is_known, horizon, jnp.inf), jnp.zeros_like(size)
+        total = ErrorBound(backup.v.gain, proven, expected, residual, size, least, horizon)
+        return select(operator.discount.is_one, total, macqueen(operator, backup))
 
     def diagnose(
         self,
@@ -157,7 +157,7 @@ class Total(Criterion[StoppingOperator]):
             pays = lookup(operator.selection.mean(R, policy), source) > 0
             # In the unreduced model, a free loop is as good as a stop.
             rests = stops | (self.graph.may_stop & (operator.stop == -jnp.inf))
-            error = operator.by_state(backup, backup.rounding_error)
+            error = operator.own_rounding(backup)
             candidates = needed & ~rests & (residual >= -error)
             loop = closed_part(leaks, candidates, pays, most_passes)
             return status_if(loop & pays, Status.UNBOUNDED)

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.criteria.criterion import Root
-from jaxdp.linear.refinement import solve_exactly
 from jaxdp.linear.system import LinearSystem
+from jaxdp.linear.verified import solve_verified
 from jaxdp.operators.bellman import BellmanOperator
+from jaxdp.operators.by_state import spans_many_scales
 from jaxdp.operators.policy import DecisionRule, as_probs
+from jaxdp.xla.arrays import pick
 from jaxdp.xla.calculus import partial_jvp, refuse_differentiation, with_derivative_of
 from jaxdp.xla.control import varying
 from jaxdp.xla.reductions import anywhere
@@ -27,7 +29,11 @@ def differentiable(operator: BellmanOperator, root: Root, rule: DecisionRule, ok
 
     Unless it is `ok`, its derivatives are NaN. In states where the rule stops, v is constant.
     """
-    return _implicit(sanitize(operator, ok), root, rule, ok)
+    # A tiny chance of a huge value counts in full.
+    w, level, R = lax.stop_gradient((root.w, root.level, operator.R))
+    is_wide = spans_many_scales(abs(w + level) + abs(pick(R, rule.policy)))
+    is_by_state = (operator.is_by_state | is_wide) & ~(operator.discount.is_one & operator.has_gain)
+    return _implicit(sanitize(operator, ok).replace(is_by_state=is_by_state), root, rule, ok)
 
 
 def sanitize(operator: BellmanOperator, ok: Array) -> BellmanOperator:
@@ -80,7 +86,7 @@ def _implicit_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
 
     _, (b, direct) = partial_jvp(lambda operator: equation(operator, root), operator, tangents[0])
     _, linear = jax.linearize(moved, 0 * known.w)
-    x = solve_linear(lambda x: -linear(x)[0], system, b, ok)
+    x = solve_linear(lambda x: -linear(x)[0], system, b, ok, fixed.is_by_state)
     return root, change(x)._replace(q=direct + linear(x)[1])
 
 
@@ -88,7 +94,11 @@ _implicit.defjvp(_implicit_jvp, symbolic_zeros=True)
 
 
 def solve_linear(
-    apply: Callable[[Array], Array], system: LinearSystem, b: Array, ok: Array
+    apply: Callable[[Array], Array],
+    system: LinearSystem,
+    b: Array,
+    ok: Array,
+    by_state: Array | bool,
 ) -> Array:
     """Solve `apply(x) = b`, differentiably, where `system` is the same equation in solvers' form.
 
@@ -98,7 +108,7 @@ def solve_linear(
 
     def solver(system: LinearSystem) -> Callable[[Any, Array], Array]:
         def solve(_: Any, b: Array) -> Array:
-            x, solved = solve_exactly(system, b, ok)
+            x, solved = solve_verified(system, b, ok, jnp.asarray(by_state))
             return jnp.where(anywhere(b != 0), jnp.where(ok & solved, x, jnp.nan), 0)
 
         return solve

@@ -10,12 +10,15 @@ from jaxdp.core.rounding import default_tolerance, roundoff
 from jaxdp.criteria.criterion import Criterion, ErrorBound
 from jaxdp.driver.monitor import Monitor
 from jaxdp.driver.run import Estimate, Run
-from jaxdp.driver.stopping import Progress, judge
+from jaxdp.driver.stopping import Progress, Standing, StoppingRule, first_look, judge
 from jaxdp.methods.method import Method
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
+from jaxdp.operators.by_state import StateErrors, resolve, without_remnants
 from jaxdp.operators.policy import DecisionRule, as_actions, as_probs
-from jaxdp.xla.control import batch_max, placeholder, select, varying, when
+from jaxdp.xla.control import batch_max, changed_when, placeholder, select, varying, when
 from jaxdp.xla.fusion import together
+
+TIE = 8  # roundoffs of a state's own value, within which its actions tie by default
 
 
 class Result(NamedTuple):
@@ -33,7 +36,7 @@ class LoopState(NamedTuple):
     memory: Any
     backup: Backup
     rule: DecisionRule
-    bound: ErrorBound
+    standing: Standing
     progress: Progress
     monitor: Monitor
 
@@ -52,24 +55,67 @@ def iterate(
         operator, stopping, state = lax.optimization_barrier((run.operator, run.stopping, state))
         is_first = state.progress.iterations == 0
         backup = operator.backup(state.v, is_zero=is_first & run.starts_at_zero)
-        improvement = _improve(method, run, backup, state.rule, is_first)
-        bound = together(criterion.bound(operator, backup))
-        progress = judge(stopping, criterion, operator, backup, improvement, bound, state.progress)
-        monitor = state.monitor.observe(run, method, backup, improvement.rule, bound, progress)
+        operator, unsolved, standing = _examine(
+            criterion, operator, stopping, backup, state.progress
+        )
+        improvement = _improve(method, run, unsolved, state.rule, is_first)
+        is_rounding = operator.is_by_state & (unsolved.greedy.residual == 0)
+        improvement = improvement._replace(residual=jnp.where(is_rounding, 0, improvement.residual))
+        progress = judge(
+            stopping, criterion, operator, unsolved, improvement, standing, state.progress
+        )
+        monitor = state.monitor.observe(
+            run, method, backup, improvement.rule, standing.bound, progress
+        )
 
-        target = stopping.target_residual(operator, backup, bound, progress.is_running)
+        target = stopping.target_residual(unsolved, standing.bound, progress)
         progress, target = together((progress.with_step_counted(), target), done=backup)
 
         def step(_: tuple[Values, Any]) -> tuple[Values, Any]:
-            v, memory = method.step(operator, backup, improvement, state.memory, target)
-            return operator.normalize(v, backup), memory
+            v, memory = method.step(operator, unsolved, improvement, state.memory, target)
+            # A wrong guess of 0 sets the run back, so it is made only after progress.
+            may_guess = (progress.idle == 0) & ~stopping.wants_iterate
+            return _tidied(operator, unsolved, improvement.rule, v, may_guess), memory
 
         v, memory = when(progress.is_running, step, (state.v, state.memory))
         last = backup.replace(v=None)  # a run ends without a step, so this v is the state's
-        return LoopState(v, memory, last, improvement.rule, bound, progress, monitor)
+        return LoopState(v, memory, last, improvement.rule, standing, progress, monitor)
 
     state = lax.while_loop(is_running, advance, _first_state(method, run, monitor, is_needed))
     return Result(_estimate(method, run, state), state.backup.future, state.monitor)
+
+
+def _examine(
+    criterion: Criterion,
+    operator: BellmanOperator,
+    stopping: StoppingRule,
+    backup: Backup,
+    before: Progress,
+) -> tuple[BellmanOperator, Backup, Standing]:
+    """The standing, and the operator and the backup as the method is to see them."""
+    bound = criterion.bound(operator, backup)
+    standing, is_by_state = together(first_look(stopping, backup, bound, before))
+    operator = operator.replace(is_by_state=is_by_state)
+
+    def by_state(_: Any) -> tuple[Backup, Standing]:
+        bound = criterion.bound(operator, backup)
+        unsolved, errors, is_at_floor = resolve(operator, backup.with_gain(bound.gain))
+        return unsolved, Standing(bound, errors, is_at_floor)
+
+    return operator, *changed_when(is_by_state, by_state, (backup, standing))
+
+
+def _tidied(
+    operator: BellmanOperator, last: Backup, rule: DecisionRule, v: Values, may_guess: Array
+) -> Values:
+    """A step's result, in the form that rounds least."""
+
+    def by_state(_: Values) -> Values:
+        may_be_zero = may_guess & (operator.rewards(rule) == 0)
+        w = without_remnants(operator.plain(last.v), operator.plain(v), may_be_zero)
+        return Values(operator.project(w), jnp.zeros_like(v.gain))
+
+    return when(jnp.asarray(operator.is_by_state), by_state, operator.normalize(v, last))
 
 
 def _first_state(method: Method, run: Run, monitor: Monitor, is_needed: Array) -> LoopState:
@@ -77,12 +123,13 @@ def _first_state(method: Method, run: Run, monitor: Monitor, is_needed: Array) -
     operator, zero = run.operator, jnp.zeros((), run.operator.R.dtype)
     v = Values(jnp.zeros(len(operator.R), zero.dtype) if run.w is None else run.w, zero)
     blank = placeholder(BellmanOperator.backup, operator, v, is_zero=run.starts_at_zero)
+    bound = ErrorBound(*(zero for _ in ErrorBound._fields))
     state = LoopState(
         v=v,
         memory=method.first_memory(blank),
         backup=blank.replace(v=None),
         rule=_in_form_of(run.first_rule, blank.greedy.rule, operator),
-        bound=ErrorBound(*(zero for _ in ErrorBound._fields)),
+        standing=Standing(bound, StateErrors(zero, zero), jnp.bool_(False)),
         progress=Progress.start(run.status, is_needed, zero),
         monitor=monitor,
     )
@@ -116,20 +163,24 @@ def _estimate(method: Method, run: Run, state: LoopState) -> Estimate:
     """What the last backup proves."""
     # Or XLA would store what this shares with the final q, which is slower than repeating it.
     operator = lax.optimization_barrier(run.operator)
-    bound, progress = state.bound, state.progress
+    (bound, errors, _), progress = state.standing, state.progress
     backup, dtype = state.backup.replace(v=state.v), state.v.w.dtype
 
     # Near the solution, true ties differ by about the residual that is left.
     is_near = bound.expected <= default_tolerance(dtype) * bound.size
     slack = backup.rounding_error + jnp.where(is_near, bound.residual, 0)
+    size = abs(state.v.w + operator.discount.level(bound.gain))
+    size = jnp.where(bound.is_wide, size, jnp.maximum(size, backup.w_norm))
+    slack = jnp.where(run.stopping.has_tol, slack, jnp.minimum(slack, TIE * roundoff(dtype) * size))
     slack = jnp.maximum(slack, run.tie_slack)
     rule = operator.greedy(backup, method.incumbent(DecisionRule(run.incumbent), state.rule), slack)
     rule = rule.replace(policy=as_actions(rule.policy))
 
     # A greedy policy loses twice the bound at most, and the slack of its ties as much again.
     v, loss = Values(state.v.w, bound.gain), 4 * bound.proven
+    count, status = progress.iterations, progress.status
     estimate = Estimate(
-        v, rule, bound.proven, loss, bound.size, slack, progress.iterations, progress.status
+        v, rule, bound.proven, loss, bound.size, errors, bound.horizon, slack, count, status
     )
     if not method.is_textbook:
         return estimate

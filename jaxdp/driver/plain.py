@@ -12,12 +12,12 @@ def solve_now(problem: Problem) -> Solution:
     """The solution, or an error. The certificate is compiled only once an answer needs it."""
     certifies = problem.criterion.often_needs_certificate
     lenient = problem.with_settings(strict=False)  # an error carries the last iterate
-    solution = solve(lenient.with_settings(certifies=certifies))
+    solution = solve(lenient.with_settings(certifies=certifies, eliminates=False))
     if not is_concrete(solution.status):  # a caller's jit closed over every argument
         return solve(problem)
 
     status = Status(solution.status.item())
-    if status in (Status.PRECISION, Status.STALLED) and not certifies:
+    if status in (Status.PRECISION, Status.STALLED):
         certified = solve(_continued(lenient, solution))
         solution = certified.replace(iterations=solution.iterations, trace=solution.trace)
     elif status == Status.CONVERGED:

@@ -5,7 +5,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Check, Status
 from jaxdp.core.tree import Tree, static
 from jaxdp.criteria.criterion import Criterion
@@ -17,7 +16,6 @@ from jaxdp.model.checks import policy_checks, value_checks
 from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.operators.parameters import Parameters
 from jaxdp.operators.policy import DecisionRule, as_actions, effective
-from jaxdp.xla.reductions import magnitude
 
 MOST_ITERATIONS = 2.0**30  # a larger cap would overflow the counter
 
@@ -27,7 +25,8 @@ class Settings(Tree):
 
     Attributes:
         wants_iterate: Whether to return the last iterate itself, not an estimate made from it.
-        certifies: Whether to compile the certificate; without it, an answer that needs one fails.
+        certifies, eliminates: Whether to compile the certificate, and the last resort. Without
+            them, an answer that needs them fails.
     """
 
     method: Method
@@ -41,6 +40,7 @@ class Settings(Tree):
     trace: int = static()
     progress: bool = static()
     certifies: bool = static(default=True)
+    eliminates: bool = static(default=True)
 
     def main_run(
         self, criterion: Criterion, given: BellmanOperator, reduced: BellmanOperator, status: Array
@@ -54,7 +54,7 @@ class Settings(Tree):
             operator = operator.replace(reward_error=operator.reward_error.max())
         first = jnp.zeros(len(given.R), jnp.int32)
         incumbent = first if self.policy0 is None else as_actions(self.policy0)
-        no_slack = jnp.zeros((), given.R.dtype)
+        no_slack = jnp.zeros(len(given.R), given.R.dtype)
         stopping = self._stopping_rule(reduced)
         return Run(
             operator, stopping, start.w, start.rule, incumbent, no_slack, jnp.bool_(True), status
@@ -62,18 +62,11 @@ class Settings(Tree):
 
     def _stopping_rule(self, operator: BellmanOperator) -> StoppingRule:
         dtype = operator.R.dtype
-        # What rounding leaves of the start, or of the usual reward, is as good as 0.
-        u, least_size = roundoff(dtype), jnp.zeros((), dtype)
-        if self.v0 is not None:
-            least_size += u**2 * magnitude(self.v0)
-        if operator.resolution is not None:
-            least_size += jnp.where(operator.resolution < jnp.inf, u * operator.resolution, 0)
         cap = jnp.minimum(jnp.asarray(self.max_iterations, float), MOST_ITERATIONS)
         return StoppingRule(
             tol=jnp.asarray(self.tol, dtype),
             has_tol=jnp.asarray(self.has_tol, bool),
             max_iterations=cap.astype(jnp.int32),
-            least_size=least_size,
             wants_iterate=jnp.asarray(self.wants_iterate, bool),
             watched_iterations=jnp.int32(self.trace - 1 if self.method.is_textbook else 0),
             aim=self.method.aim,

@@ -7,6 +7,7 @@ from jax import Array
 from jaxdp.core.status import Status, is_among
 from jaxdp.driver.stopping import StoppingRule
 from jaxdp.operators.bellman import BellmanOperator, Values
+from jaxdp.operators.by_state import StateErrors
 from jaxdp.operators.policy import DecisionRule
 
 
@@ -40,6 +41,8 @@ class Estimate(NamedTuple):
 
     Attributes:
         size: The size of the answer, to which the default tolerance is relative.
+        errors: Those of the states one by one; 0 if the bound says enough of them.
+        horizon: A bound on the steps over which a residual adds up; inf if there is none.
         tie_slack: How near to the best an action had to be, to count as tied.
     """
 
@@ -48,9 +51,16 @@ class Estimate(NamedTuple):
     error_bound: Array
     loss_bound: Array
     size: Array
+    errors: StateErrors
+    horizon: Array
     tie_slack: Array
     iterations: Array
     status: Array
+
+    @property
+    def relative_error(self) -> Array:
+        """About the greatest error of any state, relative to its own size."""
+        return self.errors.over(self.horizon)
 
     @property
     def has_finished(self) -> Array:

@@ -7,6 +7,7 @@ from jaxdp.core.status import first_failure, status_of
 from jaxdp.criteria.criterion import Criterion
 from jaxdp.driver.certificate import run_alone, run_and_certify
 from jaxdp.driver.derivative import differentiable
+from jaxdp.driver.last_resort import or_else_eliminate
 from jaxdp.driver.monitor import Monitor
 from jaxdp.driver.problem import Problem, Settings
 from jaxdp.driver.report import Outcome, report
@@ -46,6 +47,8 @@ def _search(
     monitor = Monitor.of(settings.trace, settings.progress, operator.R)
     carry_out = run_and_certify if settings.certifies else run_alone
     answer, future, monitor = carry_out(criterion, reduced, settings.method, run, monitor)
+    if settings.eliminates and criterion.has_long_horizon:
+        answer, future = or_else_eliminate(criterion, reduced, run.stopping, answer, future)
 
     q = operator.q_at(answer.v, future)
     fixed_point = criterion.restore(operator, answer.v, q, answer.rule, answer.status == 0)

@@ -1,44 +1,46 @@
 """Pointer doubling, for a deterministic chain."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+import functools
 
-from jaxdp.core.rounding import roundoff
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.linear.elimination import Elimination, Inverse
 from jaxdp.linear.system import LinearSystem
 from jaxdp.xla.arrays import lookup
-from jaxdp.xla.calculus import transpose
+from jaxdp.xla.control import until_stable, varying
+from jaxdp.xla.reductions import anywhere
 
-DOUBLINGS = 32  # 2^32 steps are more than there are states
-# 1 - gamma is at least this many roundoffs, or the level would drown the rest in rounding.
-LEAST_DELTA, LEAST_RELATIVE_DELTA = 4, 256
+DOUBLINGS = 64  # 2^64 steps outlast any discount
 
 
-class Doubling:
+class Doubling(Elimination):
     """Sums the rewards over 1, 2, 4, ... steps, by squaring the chain's map."""
 
     def cost(self, system: LinearSystem) -> int | None:
         chain = system.chain
-        return None if chain.is_dense or chain.sole_successor() is None else 2 * DOUBLINGS
+        return None if chain.is_dense or chain.sole_successor() is None else DOUBLINGS
 
     def workspace(self, system: LinearSystem) -> int:
-        return 6 * system.size * system.dtype.itemsize
+        return 8 * system.size * system.dtype.itemsize
 
-    def solve(self, system: LinearSystem, b: Array) -> Array:
-        least = LEAST_RELATIVE_DELTA if system.is_relative else LEAST_DELTA
-        gamma = jnp.minimum(system.gamma, 1 - least * roundoff(b.dtype))
-        own = jnp.where(system.moving, 1, system.scale)
-        # Sherman and Morrison's formula puts the deflation back.
-        share = system.deflation / (1 - gamma + system.deflation)
+    def depth(self, system: LinearSystem) -> int:
+        return DOUBLINGS
 
-        def anchored(x: Array) -> Array:
-            return jnp.broadcast_to(system.anchored(x), x.shape)
+    def invert(self, system: LinearSystem, stops: Array, delta: Array) -> Inverse:
+        def solve(b: Array, transposed: bool) -> Array:
+            def double(state: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
+                x, weight, leak, ahead, count = state
+                x = x.at[ahead].add(weight * x) if transposed else x + weight * lookup(x, ahead)
+                leak += weight * lookup(leak, ahead)
+                # Squaring a weight near 1 would double its rounding error each time.
+                weight = jnp.where(leak < 0.5, 1 - leak, weight * lookup(weight, ahead))
+                is_unfinished = anywhere(weight > 0) & (count < DOUBLINGS)
+                return (x, weight, leak, lookup(ahead, ahead), count + 1), is_unfinished
 
-        def double(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            x, weight, ahead = state
-            x = x.at[ahead].add(weight * x) if system.transposed else x + weight * lookup(x, ahead)
-            return x, weight * lookup(weight, ahead), lookup(ahead, ahead)
+            weight, leak = jnp.where(stops, 0, system.gamma), jnp.where(stops, 1, delta)
+            start: tuple = b, weight, leak, system.chain.sole_successor(), jnp.int32(0)
+            x, weight, *_ = until_stable(double, varying(start, start), jnp.bool_(True))
+            return jnp.where(weight > 0, jnp.nan, x)
 
-        b = b - share * transpose(anchored, b)(b) if system.transposed else own * b
-        start = b, jnp.where(system.moving, gamma, 0), system.chain.sole_successor()
-        x = lax.fori_loop(0, DOUBLINGS, double, start)[0]
-        return own * x if system.transposed else x - share * anchored(x)
+        return Inverse(*(functools.partial(solve, transposed=flag) for flag in (False, True)))

@@ -1,6 +1,6 @@
 """What is asked of the solvers of a policy's system, and what they give."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -32,16 +32,18 @@ class Experience(NamedTuple):
         krylov_budget: BiCGSTAB is tried only with this budget or more.
         has_krylov_failed: Whether it has just been in vain; sweeps then get a turn.
         prefers_direct: Whether to skip iteration, given the budget for a direct solve.
+        has_direct_failed: Whether the last one did; iteration then gets the whole budget.
     """
 
     krylov_budget: Array
     has_krylov_failed: Array
     prefers_direct: Array
+    has_direct_failed: Array
 
     @classmethod
     def none(cls) -> "Experience":
         """Before the first system."""
-        return cls(jnp.int32(LEAST_KRYLOV_BUDGET), jnp.bool_(False), jnp.bool_(False))
+        return cls(jnp.int32(LEAST_KRYLOV_BUDGET), *[jnp.bool_(False)] * 3)
 
     def put_off_krylov(self, budget: Array) -> "Experience":
         """The same, with BiCGSTAB put off until it has this budget."""
@@ -57,14 +59,25 @@ class Correction(NamedTuple):
     experience: Experience
 
 
-class DirectSolver(Protocol):
+class DirectSolver:
     """A solver whose cost is known beforehand, however the chain mixes. `choice.py` lists them."""
 
     def cost(self, system: LinearSystem) -> int | None:
         """What a solve costs, in sweeps; None if this solver doesn't take the system."""
+        raise NotImplementedError
 
     def workspace(self, system: LinearSystem) -> int:
         """The bytes that a solve needs."""
+        raise NotImplementedError
 
     def solve(self, system: LinearSystem, b: Array) -> Array:
-        """The solution, to rounding. Not finite if the system is singular."""
+        """The solution, well enough for a step. Not finite if the solver fails."""
+        raise NotImplementedError
+
+    def suits_steps(self, system: LinearSystem) -> bool:
+        """Whether it is worth compiling for the steps of a method."""
+        return True
+
+    def may_fail(self, system: LinearSystem) -> bool:
+        """Whether it is likely to, for a system that isn't singular."""
+        return False

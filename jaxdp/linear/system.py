@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -15,6 +16,7 @@ from jaxdp.xla.control import when
 from jaxdp.xla.reductions import anywhere, magnitude, rough_sums
 
 LAZINESS = 0.25  # the part of each relative sweep that stays put, against periodic chains
+BUCKETS = 16  # of a sum by class, which would lose digits if it went term by term
 
 
 class LinearSystem(Tree):
@@ -25,14 +27,16 @@ class LinearSystem(Tree):
     `deflation` is 0. Otherwise deflation takes the level out of x: `deflation * x[0]` is the gain.
 
     Attributes:
+        delta: 1 - gamma, to full precision.
         moving: False where the row is `x / scale = b`: the state stays put, or stops.
         stops: The states whose row is `x = b`.
-        anchor: For a chain with several closed classes, each state's stand-in for state 0.
+        anchor: State 0 or a stand-in; for a chain with several closed classes, one for each state.
         is_relative: Whether gamma is 1 and nothing stops, so that x holds relative values.
     """
 
     chain: Transitions
     gamma: Array
+    delta: Array
     deflation: Array
     scale: Array
     moving: Array
@@ -40,6 +44,7 @@ class LinearSystem(Tree):
     anchor: Array | None = None
     is_relative: bool = static(default=False)
     transposed: bool = static(default=False)
+    may_deflate: bool = static(default=True)
 
     @classmethod
     def absolute(
@@ -51,7 +56,7 @@ class LinearSystem(Tree):
         stops: Array | None,
         may_deflate: Array,
     ) -> Self:
-        """The system of a chain that is discounted or stops. `delta` is 1 - gamma."""
+        """The system of a chain that is discounted or stops."""
         leave = 1 - chain.stay(states)[:, 0].astype(gamma.dtype)
         moving = leave > 2 * roundoff(gamma.dtype)
         diagonal = delta + jnp.where(moving, gamma * leave, 0)
@@ -59,13 +64,13 @@ class LinearSystem(Tree):
             moving, diagonal = moving & ~stops, jnp.where(stops, 1, diagonal)
         deflates = may_deflate & ~anywhere(~moving)
         scale = jnp.where(deflates, 1, 1 / diagonal)
-        return cls(chain, gamma, jnp.where(deflates, gamma, 0), scale, moving, stops)
+        return cls(chain, gamma, delta, jnp.where(deflates, gamma, 0), scale, moving, stops)
 
     @classmethod
-    def relative(cls, chain: Transitions, states: int, gamma: Array) -> Self:
+    def relative(cls, chain: Transitions, states: int, gamma: Array, delta: Array) -> Self:
         """The system of a gain and a bias."""
         scale = jnp.full(states, 1 - LAZINESS, gamma.dtype)
-        return cls(chain, gamma, gamma, scale, jnp.ones(states, bool), is_relative=True)
+        return cls(chain, gamma, delta, gamma, scale, jnp.ones(states, bool), is_relative=True)
 
     @property
     def size(self) -> int:
@@ -77,16 +82,24 @@ class LinearSystem(Tree):
         """The precision of the system."""
         return self.scale.dtype
 
+    @property
+    def stopping(self) -> Array:
+        """`stops`, as an array even if there are none."""
+        return jnp.zeros_like(self.moving) if self.stops is None else self.stops
+
     def compact(self) -> Self:
         """The same system, with its chain gathered."""
         return self.replace(chain=self.chain.compact())
+
+    def undeflated(self) -> Self:
+        """The same chain, for elimination, which then has no deflation to compile."""
+        return self.replace(deflation=jnp.zeros_like(self.deflation), may_deflate=False)
 
     def with_rare_moves(self) -> Self:
         """The same system, in which a state that leaves too rarely for `1 - stay` to show moves."""
 
         def look(moving: Array) -> Array:
-            leaves = ~stays_put(self.chain, self.size)[:, 0]
-            return moving | (leaves if self.stops is None else leaves & ~self.stops)
+            return moving | (~stays_put(self.chain, self.size)[:, 0] & ~self.stopping)
 
         return self.replace(moving=when(anywhere(~self.moving), look, self.moving))
 
@@ -109,7 +122,14 @@ class LinearSystem(Tree):
 
     def anchored(self, x: Array) -> Array:
         """`x[0]`, or each class's own."""
-        return x[:1] if self.anchor is None else lookup(x, self.anchor)
+        return x[:1] if self.anchor is None else lookup(x, jnp.atleast_1d(self.anchor))
+
+    def class_total(self, x: Array) -> Array:
+        """The sum of x over the states that share each one's anchor."""
+        if self.anchor is None or self.anchor.ndim == 0:
+            return x.sum()
+        totals = jax.ops.segment_sum(x, self.anchor, len(x), bucket_size=-(-len(x) // BUCKETS))
+        return lookup(totals, self.anchor)
 
     def gain(self, x: Array) -> Array:
         """The gain that deflation took out of a solution."""
@@ -124,11 +144,20 @@ class LinearSystem(Tree):
         return self.scale * x if self.transposed else x
 
     def residual(self, x: Array, b: Array) -> Array:
-        """`b` less the left side at x."""
-        if self.transposed:
-            z = x / self.scale
-            return b - (z - self.sweep(z))
-        return b - (x - self.sweep(x)) / self.scale
+        """`b` less the left side at x. Taken from differences, it is blind to no rare move."""
+
+        def left_side(x: Array) -> Array:
+            own = self.delta * x + self.deflation * self.anchored(x)
+            moved = own - self.gamma * self.chain.expect_change(x)[:, 0]
+            return jnp.where(self.moving, moved, jnp.where(self.stopping, x, self.delta * x))
+
+        return b - (transpose(left_side, x)(x) if self.transposed else left_side(x))
+
+    def terms(self, x: Array, b: Array) -> Array:
+        """About the size of the terms of each residual, to which its rounding is relative."""
+        size = abs(x)
+        flow = self.chain.push(size[:, None]) if self.transposed else self.chain.expect(size)[:, 0]
+        return abs(b) + jnp.maximum(size, flow) + jnp.finfo(x.dtype).tiny / roundoff(x.dtype)
 
     def norm(self, x: Array) -> Array:
         """The norm in which the chain doesn't expand: the greatest value, or the total mass."""

@@ -108,8 +108,9 @@ class InexactPolicyIteration(Method):
         policy = None if memory.policy is None else rule.policy
 
         # Where the level is a guess, lower it until T v >= v.
-        is_cold = memory.is_empty & (backup.w_norm == 0) & operator.has_gain
-        shift = jnp.where(is_cold | memory.has_extrapolated, backup.least_residual, 0)
+        may_level = operator.has_gain & jnp.logical_not(operator.is_by_state)
+        is_cold = memory.is_empty & (backup.w_norm == 0) & may_level
+        shift = jnp.where(is_cold | (memory.has_extrapolated & may_level), backup.least_residual, 0)
         is_too_high = shift - backup.least_residual > backup.rounding_error
         norm = jnp.where(is_cold, 2 * backup.half_span, backup.residual_norm)
 
@@ -179,7 +180,7 @@ def _without_rounding(
     digits count, so then only the states that stay put are spared.
     """
     is_spared = ~backup.is_near_the_end | (~system.moving & operator.has_gain)
-    is_rounding = (residual < 0) & (residual > -operator.by_state(backup, backup.rounding_error))
+    is_rounding = (residual < 0) & (residual > -operator.own_rounding(backup))
     return jnp.where(is_spared & is_rounding, 0, residual)
 
 

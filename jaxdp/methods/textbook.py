@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.tree import static
-from jaxdp.linear.refinement import solve_exactly
+from jaxdp.linear.refinement import solve_to_rounding
 from jaxdp.methods.method import Method
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
 from jaxdp.operators.gauss_seidel import sweep_in_place
@@ -45,7 +45,7 @@ class PolicyIteration(Method):
         # v_pi = v + (I - gamma P_pi)^-1 (T_pi v - v). At gamma 1, damping keeps it finite.
         v = backup.v
         system = T.linear_system(pi.rule, v.w, damping=2 * roundoff(v.w.dtype))
-        change, _ = solve_exactly(system, pi.residual)
+        change = solve_to_rounding(system, pi.residual)
         return Values(v.w + change, v.gain + system.gain(change))
 
     def incumbent(self, first: DecisionRule, current: DecisionRule) -> DecisionRule:

@@ -45,6 +45,12 @@ class Transitions(Tree):
         """The expected next value of each pair, [S, A]. Linear in v."""
         return self.fold(lambda here, there: [there], v, "mean")[0]
 
+    def expect_change(self, v: Array) -> Array:
+        """E (v[s'] - v[s]) for each pair, without the rounding of v's level unless P is dense."""
+        if self.is_dense:
+            return self.expect(v) - v[:, None]
+        return self.fold(lambda here, there: [there - here], v, "mean")[0]
+
     def push(self, flow: Array) -> Array:
         """Where a mass on the pairs, [S, A], arrives: the transpose of `expect`."""
         return transpose(self.expect, flow[:, 0])(flow)

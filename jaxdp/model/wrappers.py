@@ -138,6 +138,9 @@ class Redirected(Wrapper):
     def expect(self, v: Array) -> Array:
         return lookup(self.P.expect(v)[:, 0], self.source)[:, None]
 
+    def expect_change(self, v: Array) -> Array:
+        return lookup(self.P.expect_change(v), self.source) + (lookup(v, self.source) - v)[:, None]
+
     def stay(self, states: int) -> Array:
         own_row = self.source == jnp.arange(states, dtype=jnp.int32)
         return jnp.where(own_row[:, None], self.P.stay(states), 0)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.rounding import in_units, roundoff, serial_error
+from jaxdp.core.rounding import in_units, serial_error
 from jaxdp.core.tree import Tree
 from jaxdp.graph.reachability import may_enter
 from jaxdp.linear.system import LinearSystem
@@ -30,8 +30,8 @@ from jaxdp.xla.control import batch_max, varying, when
 from jaxdp.xla.fusion import together
 from jaxdp.xla.reductions import anywhere, extremes
 
-USUAL_ROUNDING = 4  # roundoffs of a value that a backup loses in practice, not at worst
 NEAR_THE_END = 1e3  # rounding errors
+LEVEL_PER_VALUE = 2  # a common level up to this many times a value leaves it a w no larger
 
 
 class Values(NamedTuple):
@@ -70,6 +70,17 @@ class Backup(Tree):
     greatest_w: Array
     rounding_error: Array
 
+    def with_gain(self, gain: Array) -> "Backup":
+        """The backup of the same w with another gain."""
+        shift, (rule, residual) = gain - self.v.gain, self.greedy
+        return self.replace(
+            v=Values(self.v.w, gain),
+            best=self.best - shift,
+            greedy=Improvement(rule, residual - shift),
+            least_residual=self.least_residual - shift,
+            greatest_residual=self.greatest_residual - shift,
+        )
+
     @property
     def Tv(self) -> Values:
         """The operator's result."""
@@ -106,7 +117,7 @@ class BellmanOperator(Tree):
 
     Attributes:
         reward_error: The error that R has beyond its own rounding, in roundoffs.
-        resolution: A residual that is small beside the usual reward; see `resolution.py`.
+        is_by_state: Whether small values are at stake, so that no common level is taken out.
     """
 
     P: Transitions
@@ -115,7 +126,7 @@ class BellmanOperator(Tree):
     selection: Selection
     expectation: Expectation
     reward_error: Array | None = None
-    resolution: Array | None = None
+    is_by_state: Array | bool = False
 
     def __call__(self, v: Values) -> Values:
         """T v"""
@@ -198,6 +209,10 @@ class BellmanOperator(Tree):
         """The action values at v, less the gain. `future` is E w[s'], if that is at hand."""
         return self.q(self.expect(v.w) if future is None else future, v.gain)
 
+    def rewards(self, rule: DecisionRule) -> Array:
+        """What a rule pays in each state."""
+        return self.selection.mean(self.R, rule.policy)
+
     def improvement(self, backup: Backup, rule: DecisionRule) -> Improvement:
         """Any rule, with its residual at the backup's iterate."""
         return Improvement(
@@ -211,7 +226,7 @@ class BellmanOperator(Tree):
 
         Actions within `slack` of the best are tied; by default, those within rounding of it.
         """
-        slack = self.by_state(backup, backup.rounding_error / 2 if slack is None else slack)
+        slack = self.own_rounding(backup) / 2 if slack is None else slack
         rule = backup.greedy.rule
         preferred = jnp.zeros(len(self.R), jnp.int32) if current is None else current.policy
         q, good_enough = self.q_at(backup.v, backup.future), backup.best - slack
@@ -219,6 +234,10 @@ class BellmanOperator(Tree):
             policy=self.selection.break_ties(q, rule.policy, good_enough, preferred)
         )
         return rule if current is None else self.keep_exits(backup, rule, current, slack)
+
+    def has_ties(self, backup: Backup, slack: Array) -> Array:
+        """Whether some state has a second action within `slack` of the best."""
+        return self.selection.has_ties(self.q_at(backup.v, backup.future), backup.best - slack)
 
     def keep_exits(
         self, backup: Backup, rule: DecisionRule, current: DecisionRule, slack: Array
@@ -236,9 +255,10 @@ class BellmanOperator(Tree):
     ) -> LinearSystem:
         """I - gamma P_pi. At gamma 1 it may be singular, unless `damping` stands for 1 - gamma."""
         damped = self.discount.damped(damping)
-        gamma, delta, has_gain = together((damped.gamma, damped.delta, self.has_gain))
+        may_deflate = self.has_gain & jnp.logical_not(self.is_by_state)
+        gamma, delta, may_deflate = together((damped.gamma, damped.delta, may_deflate))
         return LinearSystem.absolute(
-            self.chain(rule, w), len(w), gamma, delta, rule.stops, has_gain
+            self.chain(rule, w), len(w), gamma, delta, rule.stops, may_deflate
         )
 
     # The common level
@@ -252,15 +272,24 @@ class BellmanOperator(Tree):
         """The same values, with a common level moved from w to the gain, where it rounds less.
 
         Until the end is near, values that include 0 stay as they are: tiny ones carry the first
-        news of a distant reward. Beside huge values, w is made no larger than v, so that small
-        ones keep their digits.
+        news of a distant reward. Then the level is their middle, if the smallest can bear that.
         """
-        middle = last.least_w / 2 + last.greatest_w / 2
-        final = jnp.where(self.is_swamped(last), -self.discount.level(last.v.gain), middle)
-        level = jnp.clip(jnp.where(last.is_near_the_end, final, 0), last.least_w, last.greatest_w)
-        level = jnp.where(self.has_gain, level, 0)
-        level, gain = together((level, v.gain + self.discount.gain(level)))
-        return Values(self.project(v.w - level), gain)
+        low, high, discount = last.least_w, last.greatest_w, self.discount
+        level, middle = discount.level(last.v.gain), low / 2 + high / 2
+        most = LEVEL_PER_VALUE * abs(jnp.clip(0, low + level, high + level))
+        is_limited = last.is_near_the_end & ~discount.is_one & (abs(middle + level) > most)
+        limited = jnp.clip(middle + level, -most, most)
+
+        shift = jnp.where(last.is_near_the_end, middle, jnp.clip(0, low, high))
+        shift = jnp.where(is_limited, limited - discount.level(v.gain), shift)
+        shift = jnp.where(self.has_gain, shift, 0)
+        gain = jnp.where(is_limited, discount.gain(limited), v.gain + discount.gain(shift))
+        shift, gain = together((shift, gain))
+        return Values(self.project(v.w - shift), gain)
+
+    def plain(self, v: Values) -> Array:
+        """The values with their level."""
+        return v.w + self.discount.level(v.gain)
 
     def project(self, w: Array) -> Array:
         """w, in the form that T gives it."""
@@ -273,28 +302,24 @@ class BellmanOperator(Tree):
 
     # Rounding; docs/accuracy.md explains the terms
 
-    def rounding_error(self, size: Array, change: Array) -> Array:
-        """The error of one backup, given max|w| and max|T w - w|; the inputs' own included."""
+    def arithmetic_error(self, size: Array, change: Array) -> Array:
+        """The error of one backup, given the sizes of w and of T w - w."""
         roundoffs = (self.P.error + 7) * size + 4 * change + self.selection.error(self.R.shape[1])
-        if self.reward_error is not None:
-            roundoffs += self.reward_error.max()
         return in_units(roundoffs)
+
+    def rounding_error(self, size: Array, change: Array) -> Array:
+        """The same, with the error of rewards that were computed."""
+        error = self.arithmetic_error(size, change)
+        return error if self.reward_error is None else error + in_units(self.reward_error.max())
 
     def summation_error(self, size: Array) -> Array:
         """What bounds add to that, since a library may sum a dense row's terms one by one."""
         return in_units(size * (serial_error(len(self.R)) if self.P.is_dense else 0))
 
-    def is_swamped(self, backup: Backup) -> Array | bool:
-        """Whether the rounding of the largest values would hide the usual rewards."""
-        if self.resolution is None:
-            return False
-        return USUAL_ROUNDING * roundoff(self.R.dtype) * backup.w_norm > self.resolution
-
-    def by_state(self, backup: Backup, error: Array) -> Array:
-        """An error that suits the largest values, cut down to each state's own if they swamp it."""
+    def own_rounding(self, backup: Backup) -> Array:
+        """The error of each state's own backup, unless its terms cancel."""
         (w, gain), best = backup.v, jnp.where(backup.best > -jnp.inf, backup.best, backup.v.w)
-        own = self.rounding_error(abs(w), abs(best - w) + abs(gain))
-        return jnp.where(self.is_swamped(backup), jnp.minimum(own, error), error)
+        return self.arithmetic_error(abs(w), abs(best - w) + abs(gain))
 
     def advantages(self, v: Values) -> tuple[Array, Array]:
         """`q - v` for each pair, and a bound on each one's error.

@@ -41,6 +41,15 @@ class StoppingOperator(BellmanOperator, kw_only=True):
     def project(self, w: Array) -> Array:
         return lookup(w, self.component)
 
+    def rewards(self, rule: DecisionRule) -> Array:
+        stops, source = exits(rule)
+        return jnp.where(stops, self.stop, lookup(super().rewards(rule), source))
+
+    def has_ties(self, backup: Backup, slack: Array) -> Array:
+        """A choice between exits, or between stopping and going on, counts as one."""
+        may_choose = anywhere((self.stop > -jnp.inf) & (backup.best > -jnp.inf))
+        return may_choose | super().has_ties(backup, slack)
+
     def improvement(self, backup: Backup, rule: DecisionRule) -> Improvement:
         stops, source = exits(rule)
         value = lookup(self.selection.mean(self.q_at(backup.v, backup.future), rule.policy), source)

@@ -13,7 +13,7 @@ from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import Tree
 from jaxdp.operators.policy import as_actions, as_probs, policy_mean
 from jaxdp.xla.arrays import pick
-from jaxdp.xla.reductions import best, first_true, sums
+from jaxdp.xla.reductions import anywhere, best, first_true, fused_reduce, sums
 
 
 class Choice(NamedTuple):
@@ -54,6 +54,10 @@ class Selection(Tree):
         """The policy to use in place of `greedy`, if values from `good_enough` up are tied."""
         return greedy
 
+    def has_ties(self, q: Array, good_enough: Array) -> Array:
+        """Whether the policy could jump, if values from `good_enough` up changed places."""
+        return jnp.bool_(False)
+
     def error(self, actions: int) -> Array | float:
         """What the selection adds to the rounding of a backup, in roundoffs."""
         return 0.0
@@ -85,6 +89,12 @@ class Max(Selection):
         """The current action if it will do, else the first that will."""
         # Computed again, q may round differently, and then even the best may not seem to do.
         return first_true(q >= good_enough[:, None], as_actions(current), otherwise=greedy)
+
+    def has_ties(self, q: Array, good_enough: Array) -> Array:
+        if q.shape[1] == 1:
+            return jnp.bool_(False)
+        is_good = (q >= good_enough[:, None]) & (q > -jnp.inf)
+        return anywhere(fused_reduce([is_good.astype(jnp.int32)], lax.add, 0)[0] > 1)
 
 
 class SoftMax(Selection):

@@ -133,7 +133,8 @@ def _run(
     """Solve. A plain call raises on failure; a traced one reports it in the solution."""
     model, parameters = model_of(mdp), Parameters.of(gamma, options.get("temperature"))
     settings = _settings(method, model, policy0, options)
-    criterion = criterion or (Total() if parameters.may_be_one(model) else Discounted())
+    discounted = Discounted.of(parameters.delta, model.rewards.dtype)
+    criterion = criterion or (Total() if parameters.may_be_one(model) else discounted)
     policy = None if policy is None else as_policy(policy, *model.rewards.shape)
     problem = Problem(model, parameters, criterion, policy, settings)
     return solve_now(problem) if is_concrete(problem) else driver.solve(problem)

@@ -23,6 +23,11 @@ def contract(subscripts: str, *operands: Array) -> Array:
     )
 
 
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`. A product over one index is written out, so that a loop of them is one kernel."""
+    return a * b if a.shape[1] == 1 else contract("ij,jk->ik", a, b)
+
+
 def lookup(values: Array, index: Array) -> Array:
     """`values[index]`, without the cost of negative indices. Stray ones are clamped."""
     return values.at[index].get(mode="clip", wrap_negative_indices=False)

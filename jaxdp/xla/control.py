@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
 
 from jaxdp.xla.fusion import together
 
@@ -85,6 +86,23 @@ def when(needed: Array, step: Callable[[State], State], state: State) -> State:
         return together(select(true_unless_batched(needed), step(old), old), old)
 
     return lax.cond(batch_max(needed), stepped, lambda old: old, varying(state, needed))
+
+
+def changed_when(needed: Array, step: Callable[[State], State], state: State) -> State:
+    """`when`, for a state of which the step leaves large parts alone: a branch would copy them."""
+    leaves, structure = jax.tree.flatten(state)
+    changed: list[int] = []
+
+    def changes() -> list[Array]:
+        new = jax.tree.leaves(step(state))
+        changed.extend(i for i, x in enumerate(new) if x is not leaves[i])
+        return [new[i] for i in changed]
+
+    program = jax.make_jaxpr(changes)()
+    new = when(needed, lambda _: jaxpr_as_fun(program)(), [leaves[i] for i in changed])
+    for i, x in zip(changed, new, strict=True):
+        leaves[i] = x
+    return jax.tree.unflatten(structure, leaves)
 
 
 def until_stable(step: Callable[[State], tuple[State, Array]], state: State, go: Array) -> State:

@@ -23,3 +23,8 @@ def chunk_bytes() -> int:
 def few_states() -> int:
     """Up to this many, a direct solve is cheaper than any sweeps."""
     return 12 if on_cpu() else SMALL_STATES
+
+
+def trivial_cost() -> int:
+    """A direct solve that costs no more sweeps than this is made at once. A GPU's loops are slow."""
+    return 16 if on_cpu() else 0

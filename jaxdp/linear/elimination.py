@@ -1,0 +1,109 @@
+"""What the solvers without subtraction share: each inverts I - gamma P, and this does the rest."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdp.core.rounding import roundoff
+from jaxdp.linear.solver import DirectSolver
+from jaxdp.linear.system import LinearSystem
+from jaxdp.xla.arrays import lookup
+from jaxdp.xla.control import until_stable, varying
+
+LEAST_DELTA = 4  # roundoffs; with less, the level would drown the rest of a step in rounding
+SEARCH_DELTA = 2.0**-50  # a leak that makes any chain end, and hardly changes where it lingers
+
+
+class Inverse(NamedTuple):
+    """`b -> (I - gamma P)^-1 b`, and its transpose. The row of a state that stops is `x = b`."""
+
+    solve: Callable[[Array], Array]
+    solve_transposed: Callable[[Array], Array]
+
+
+class Elimination(DirectSolver):
+    """A solver whose result is accurate in every state, relative to the solution for |b|."""
+
+    def invert(self, system: LinearSystem, stops: Array, delta: Array) -> Inverse:
+        """The inverse for the system's chain and gamma, with these stops and this leak."""
+        raise NotImplementedError
+
+    def depth(self, system: LinearSystem) -> int:
+        """How many steps of elimination follow one another. Rounding adds up along them."""
+        raise NotImplementedError
+
+    def solve(self, system: LinearSystem, b: Array) -> Array:
+        if system.is_relative or system.transposed:
+            return self.solve_exactly(system, b)
+        # Sherman and Morrison's formula puts the deflation back. A step can spare what that loses.
+        least = jnp.where(system.deflation > 0, LEAST_DELTA * roundoff(b.dtype), 0)
+        delta = jnp.maximum(system.delta, least.astype(b.dtype))
+        x = self.invert(system, system.stopping, delta).solve(b)
+        return jnp.where(
+            system.deflation > 0, (x - x[0]) + x[0] * (delta / (delta + system.deflation)), x
+        )
+
+    def solve_exactly(self, system: LinearSystem, b: Array) -> Array:
+        """The solution. With deflation, it is built from cycles between visits to a base state.
+
+        Only a base that is often visited keeps those short, so a first pass looks for one.
+        """
+        if not system.may_deflate:
+            inverse = self.invert(system, system.stopping, system.delta)
+            return inverse.solve_transposed(b) if system.transposed else inverse.solve(b)
+        deflated = (system.deflation > 0) & ~system.stopping
+
+        def attempt(state: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array, Array], Array]:
+            _, bases, is_search = state
+            delta = jnp.where(is_search, jnp.maximum(system.delta, SEARCH_DELTA), system.delta)
+            inverse = self.invert(system, system.stopping | bases, delta)
+            leaving = system.gamma * system.chain.push(bases.astype(b.dtype)[:, None])
+            visits = inverse.solve_transposed(jnp.where(is_search, delta, leaving))
+
+            cycle = jnp.where(bases, 1, jnp.where(deflated, visits, 0))
+            shares = jnp.where(deflated, cycle / system.class_total(cycle), 0)
+            by_cycles = _transposed_by_cycles if system.transposed else _by_cycles
+            x = by_cycles(system, inverse, b, deflated, bases, shares)
+            return (x, deflated & _modes(system, visits), jnp.bool_(False)), is_search
+
+        start = varying((b, jnp.zeros(len(b), bool), system.deflation > 0), (system, b))
+        return until_stable(attempt, start, jnp.bool_(True))[0]
+
+
+def _modes(system: LinearSystem, visits: Array) -> Array:
+    """The most visited state of each class."""
+    states = jnp.arange(len(visits), dtype=jnp.int32)
+    anchor = system.anchor
+    if anchor is None or anchor.ndim == 0:
+        return states == jnp.argmax(visits).astype(jnp.int32)
+
+    def class_max(x: Array) -> Array:
+        return lookup(x.at[anchor].max(x), anchor)
+
+    return states == class_max(jnp.where(visits == class_max(visits), states, -1))
+
+
+def _by_cycles(
+    system: LinearSystem, inverse: Inverse, b: Array, deflated: Array, bases: Array, shares: Array
+) -> Array:
+    """The gain is the mean of b over a cycle, and the rest is what b exceeds it by on the way."""
+    gain = jnp.where(deflated, system.class_total(shares * b), 0)
+    excess = inverse.solve(jnp.where(bases, 0, b - gain))
+    at_anchor = system.anchored(excess)
+    level = (gain + system.delta * at_anchor) / (system.delta + system.deflation)
+    return jnp.where(deflated, (excess - at_anchor) + level, excess)
+
+
+def _transposed_by_cycles(
+    system: LinearSystem, inverse: Inverse, b: Array, deflated: Array, bases: Array, shares: Array
+) -> Array:
+    """The visits on the way to the base; what remains of the total is spent in cycles."""
+    states = jnp.arange(len(b), dtype=jnp.int32)
+    is_anchor = deflated & (system.anchored(states) == states)
+    total = system.class_total(b) / (system.delta + system.deflation)
+    # The anchor's own b holds the deflation, and may be far larger than what is left of it.
+    balance = system.delta * total - system.class_total(jnp.where(is_anchor, 0, b))
+    visits = jnp.where(bases, 0, inverse.solve_transposed(jnp.where(is_anchor, balance, b)))
+    return jnp.where(deflated, visits + shares * (total - system.class_total(visits)), visits)
