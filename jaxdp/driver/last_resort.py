@@ -55,8 +55,7 @@ def or_else_eliminate(
     future: Array | None,
 ) -> tuple[Estimate, Array | None]:
     """The answer and its E w[s']; or, if rounding has defeated it, one found by elimination."""
-    system = jax.eval_shape(type(operator).linear_system, operator, answer.rule, answer.v.w)
-    eliminator = Eliminator(system)
+    eliminator = Eliminator(operator.linear_system(answer.rule, answer.v.w))
     if not eliminator or operator.selection.is_stochastic:
         return answer, future
 

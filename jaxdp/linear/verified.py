@@ -90,7 +90,8 @@ def _iterate(
         is_accurate = found.is_acceptable & ~(error > tolerance * system.norm(x))
 
         rounding = jnp.where(system.moving, caution * USUAL_ROUNDING * u * noise(x), 0)
-        probe = found.residual + rounding * system.terms(x, b)
+        terms = system.terms(x, b)  # a slow part may seem empty only because it is slow to fill
+        probe = found.residual + rounding * (terms + terms.mean())
         needs_probe = found.is_acceptable & ~is_accurate & ~is_probe
         return (Verified(x, is_accurate), probe, jnp.bool_(True)), needs_probe
 
