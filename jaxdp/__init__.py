@@ -13,9 +13,10 @@ from jaxdp.io.files import read_csv
 from jaxdp.io.labels import labels, to_frame
 from jaxdp.io.pairs import from_pairs, from_quantecon
 from jaxdp.io.tables import from_table
+from jaxdp.model.batches import stack
 from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.function import Grid, from_function
-from jaxdp.model.mdp import MDP, stack
+from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
 from jaxdp.solvers.finite import backward_induction
 from jaxdp.solvers.infinite import (

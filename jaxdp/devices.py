@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdp.model.arguments import as_transitions
+from jaxdp.core.tree import Tree
+from jaxdp.model.arguments import wrapped
 from jaxdp.model.computed import Computed
 from jaxdp.model.dense import Dense
 from jaxdp.model.mdp import MDP
@@ -60,7 +61,7 @@ def split_states(mdp: MDP, mesh: Mesh | None = None) -> MDP:
     """
     line, S = _line(mesh), mdp.num_states
     split, whole = NamedSharding(line, SPLIT), NamedSharding(line, WHOLE)
-    P = as_transitions(mdp.P, "P")
+    P = wrapped(mdp.P)
     if isinstance(P, Split) or mdp.R.ndim != 2:
         raise ValueError("split_states takes one model that isn't split yet; see split_batch")
     padding = -S % line.size if isinstance(P, Dense | Sparse) else 0
@@ -78,14 +79,12 @@ def split_states(mdp: MDP, mesh: Mesh | None = None) -> MDP:
         P = Sparse(rows(P.successors), rows(P.probabilities), jax.device_put(P.spill, whole))
     else:
         P = jax.device_put(P.replace(sharding=split) if isinstance(P, Computed) else P, whole)
-    terminal, start = jax.device_put((mdp.terminal, mdp.start), whole)
-    return MDP(
-        Split(P, S, padding, split),
-        table(mdp.R),
-        terminal=terminal,
-        start=start,
-        reward_error=table(mdp.reward_error),
+    # What has a row for each state goes with it.
+    placed = jax.tree.map(
+        lambda x: table(x) if x.ndim > 1 and len(x) == S else jax.device_put(x, whole),
+        Tree.replace(mdp, P=None),
     )
+    return placed.stored_as(Split(P, S, padding, split), placed.outcome_rewards)
 
 
 def _line(mesh: Mesh | None) -> Mesh:

@@ -33,22 +33,25 @@ def occupancy(
     normalize: bool = False,
     horizon: int | None = None,
     per_step: bool = False,
+    rewards: ArrayLike | None = None,
     transitions: Any = None,
 ) -> Array:
     """The expected discounted visits `[S, A]` from `start`, a state or a distribution.
 
-    Nothing counts once the episode has ended, so `(occupancy * R).sum()` is the start value.
+    Nothing counts in a terminal state or a dead end. Summed over the allowed actions,
+    `occupancy * R` is the start value, apart from what those states are worth.
 
     Args:
         normalize: Scale the visits to sum to 1.
         horizon: Count only this many steps. The policy may then have a leading axis of time.
         per_step: With a horizon, return each step's visits, `[T, S, A]`.
+        rewards: With a horizon, those given to `backward_induction`, for what they allow.
         transitions: With a horizon, in place of the model's P, with a leading axis of time.
     """
-    if horizon is None and (per_step or transitions is not None):
-        raise ValueError("per_step and transitions need a horizon")
+    if horizon is None and (per_step or rewards is not None or transitions is not None):
+        raise ValueError("per_step, rewards and transitions need a horizon")
     horizon = None if horizon is None else count(horizon, "horizon", 0)
-    stages = Stages.of(mdp, horizon, given(policy), None, transitions)
+    stages = Stages.of_walk(mdp, horizon, given(policy), rewards, transitions)
     walk = Walk(stages, Parameters.of(gamma, None), as_start(start, mdp.num_states))
     visits, status = _occupancy(walk, bool(normalize), bool(per_step))
     raise_for(status, walk, lambda: stages.checks() + walk.checks(), visits.dtype)

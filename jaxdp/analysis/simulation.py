@@ -1,6 +1,7 @@
 """Sampled paths of a policy."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxdp.core.inputs import count
 from jaxdp.core.status import first_failure, raise_for, status_of
+from jaxdp.core.tree import Tree
 from jaxdp.model.checks import as_start, start_checks
 from jaxdp.model.mdp import MDP
+from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.solvers.arguments import given
 from jaxdp.solvers.stages import Stages
 from jaxdp.xla.arrays import contract
@@ -18,37 +21,64 @@ from jaxdp.xla.calculus import spoiled
 from jaxdp.xla.control import select, varying
 
 
-class Trajectory(NamedTuple):
-    """One path. After a terminal state the state repeats, the action is -1 and the reward is 0.
+class Trajectory(Tree):
+    """One path. From a terminal state or a dead end on, the state repeats and the action is -1.
 
     Attributes:
         states: `[T + 1]`, the start included.
         actions: `[T]`.
-        rewards: `[T]`, each the expected reward `R[s, a]` of its step.
+        rewards: `[T]`: that of the step's outcome if the model has one, and otherwise `R[s, a]`.
+            The first step that isn't taken pays what its state is worth; later ones pay 0.
         alive: Bool `[T]`: whether the step was taken.
+        final_reward: With terminal values, that of a state which the last step entered, or 0.
     """
 
     states: Array
     actions: Array
     rewards: Array
     alive: Array
+    final_reward: Array | None = None
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.states, self.actions, self.rewards, self.alive))
 
     def total(self, gamma: ArrayLike = 1.0) -> Array:
         """The discounted return; batch axes are kept."""
-        dtype = self.rewards.dtype
-        steps = jnp.arange(self.rewards.shape[-1], dtype=dtype)
-        discounts = jnp.power(*jnp.broadcast_arrays(jnp.asarray(gamma, dtype), steps))
-        return jnp.multiply(*jnp.broadcast_arrays(self.rewards, discounts)).sum(-1)
+        rewards, dtype = self.rewards, self.rewards.dtype
+        if self.final_reward is not None:
+            rewards = jnp.concatenate([rewards, self.final_reward[..., None]], axis=-1)
+        steps = jnp.arange(rewards.shape[-1], dtype=dtype)
+        rewards, gamma, steps = jnp.broadcast_arrays(rewards, jnp.asarray(gamma, dtype), steps)
+        ruin = rewards == -jnp.inf  # which no discount lessens, even one that underflows
+        terms = jnp.where(ruin, 0, rewards) * gamma**steps
+        return jnp.where(ruin & ((gamma > 0) | (steps == 0)), -jnp.inf, terms).sum(-1)
 
 
-def simulate(key: Array, mdp: MDP, policy: ArrayLike, start: ArrayLike, steps: int) -> Trajectory:
+def simulate(
+    key: Array,
+    mdp: MDP,
+    policy: ArrayLike,
+    start: ArrayLike,
+    steps: int,
+    *,
+    rewards: ArrayLike | None = None,
+    transitions: Any = None,
+) -> Trajectory:
     """One trajectory from `start`, a state or a distribution; `vmap` over keys gives many.
 
     The policy is int `[S]` or float `[S, A]`, with or without a leading axis of `steps`.
+    `rewards` and `transitions` vary with time, as in `backward_induction`.
     """
-    stages = Stages.of(mdp, count(steps, "steps", 0), given(policy))
+    stages = Stages.of(mdp, count(steps, "steps", 0), given(policy), rewards, transitions)
     first = as_start(start, mdp.num_states)
-    trajectory, status = _simulate(key, stages, first)
+    outcomes = mdp.outcome_rewards if rewards is None else None
+    if (
+        outcomes
+        and stages.transitions
+        and not outcomes.fit(stages.model.stored, stages.transitions)
+    ):
+        outcomes = None
+    trajectory, status = _simulate(key, stages, outcomes, first)
     raise_for(
         status, (stages, first), lambda: stages.checks() + start_checks(first, mdp.num_states)
     )
@@ -56,37 +86,61 @@ def simulate(key: Array, mdp: MDP, policy: ArrayLike, start: ArrayLike, steps: i
 
 
 @jax.jit
-def _simulate(key: Array, stages: Stages, start: Array) -> tuple[Trajectory, Array]:
+def _simulate(
+    key: Array, stages: Stages, outcomes: OutcomeRewards | None, start: Array
+) -> tuple[Trajectory, Array]:
     model = stages.model
     status = first_failure(stages.status(), status_of(start_checks(start, len(model.rewards))))
     draws = 1 - jax.random.uniform(key, (stages.steps + 1, 2), model.rewards.dtype)
     first = _draw(start, draws[0, 0]) if start.ndim else start
-    following, actions = _walk(stages, first, draws[1:])
+    following, actions, paid = _walk(stages, outcomes, first, draws[1:])
 
     states, ok = jnp.append(first, following), status == 0
-    alive = ok & (actions >= 0)
-    rewards = jnp.where(alive, model.rewards[states[:-1], actions], 0)
+    alive, here = ok & (actions >= 0), states[:-1]
+    if paid is None and stages.rewards is not None:
+        paid = stages.rewards[jnp.arange(stages.steps), here, actions]
+    paid = model.rewards[here, actions] if paid is None else paid.astype(draws.dtype)
+    rewards, final = jnp.where(alive, paid, 0), None
+
+    arrives = jnp.append(True, alive)  # in each state, as against staying where it has ended
+    if model.terminal_value is not None:
+        worth = jnp.where(arrives, model.terminal_value[states], 0)
+        rewards, final = rewards + worth[:-1], worth[-1]
+    if model.dead_ends:
+        ruin = arrives[:-1] & ~alive & (model.terminal is None or ~model.terminal[here])
+        rewards = jnp.where(ruin, -jnp.inf, rewards)
+
     states, actions = jnp.where(ok, states, -1), jnp.where(ok, actions, -1)
-    return Trajectory(states, actions, spoiled(rewards, ok), alive), status
+    rewards, final = spoiled((rewards, final), ok)
+    return Trajectory(states, actions, rewards, alive, final), status
 
 
-def _walk(stages: Stages, first: Array, draws: Array) -> tuple[Array, Array]:
-    P, terminal, policy = lax.stop_gradient(
-        (stages.model.stored, stages.model.terminal, stages.policy)
-    )
+def _walk(
+    stages: Stages, outcomes: OutcomeRewards | None, first: Array, draws: Array
+) -> tuple[Array, Array, Array | None]:
+    """The next state, the action and the reward of the outcome, for each step."""
+    fixed, source = lax.stop_gradient((stages, outcomes and outcomes.source))
+    policy = fixed.policy
     assert policy is not None
 
-    def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        t, (for_action, for_state) = now
+    def step(last: tuple[Array, Array], now: tuple[Array, Array]) -> Any:
+        (state, ended), (t, (for_action, for_state)) = last, now
+        model, _ = fixed.at(t)
         choice = policy[t, state] if stages.policy_varies else policy[state]
         action = _draw(choice, for_action) if choice.ndim else choice
-        successors, p = P.row(state, action)
-        following = successors[_draw(p, for_state)]
-        if terminal is not None:
-            following, action = select(terminal[state], (state, jnp.int32(-1)), (following, action))
-        return following, (following, action)
+        successors, p = (source or model.stored).row(state, action)
+        outcome = _draw(p, for_state)
+        following = successors[outcome]
+        paid = outcomes and outcomes.row(stages.model.stored, state, action)[outcome]
+        if model.terminal is not None:
+            ended |= model.terminal[state]
+        if model.dead_ends:
+            ended |= (model.rewards[state] == -jnp.inf).all()
+        following, action = select(ended, (state, jnp.int32(-1)), (following, action))
+        return (following, ended), (following, action, paid)
 
-    return lax.scan(step, varying(first, (P, policy, draws)), (jnp.arange(len(draws)), draws))[1]
+    start = varying((first, jnp.bool_(False)), (fixed, source, draws))
+    return lax.scan(step, start, (jnp.arange(len(draws)), draws))[1]
 
 
 def _draw(p: Array, uniform: Array) -> Array:

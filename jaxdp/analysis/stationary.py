@@ -22,7 +22,7 @@ def stationary(mdp: MDP, policy: ArrayLike, start: ArrayLike | None = None) -> A
 
     `start`, a state or a distribution, is needed only if the chain has several recurrent classes.
     """
-    stages = Stages.of(mdp, None, given(policy))
+    stages = Stages.of_walk(mdp, None, given(policy))
     start = None if start is None else as_start(start, mdp.num_states)
     walk = Walk(stages, Parameters.of(1.0, None), start)
     shares, status = _stationary(walk)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxdp.core.tree import is_concrete
 
 MAX_BYTES = 16 << 30  # the largest table that is built on request
+NEGATIVE_EPSILONS = 16  # how far below 0 rounding may take a probability such as 1 - 0.8 - 0.2
 
 
 def as_floats(values: Any, name: str) -> Array:
@@ -32,6 +33,45 @@ def as_floats(values: Any, name: str) -> Array:
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return array.astype(float)
     return lax.convert_element_type(array, _at_least_single(array.dtype))
+
+
+def as_probabilities(values: Any, name: str) -> Array:
+    """As `as_floats`, with 0 for what only rounding has made negative."""
+    if _is_on_host(values):
+        with jax.ensure_compile_time_eval():
+            p = as_floats(values, name)
+        if not np.fmin.reduce(np.asarray(p), axis=None, initial=0) < 0:
+            return p
+    return _without_rounding(as_floats(values, name))
+
+
+@jax.jit
+def _without_rounding(p: Array) -> Array:
+    return p - lax.stop_gradient(jnp.where(is_rounded_zero(p), p, 0))
+
+
+def is_rounded_zero(p: Any) -> Any:
+    """Which probabilities are negative, by no more than rounding explains."""
+    return (p < 0) & (
+        p >= -NEGATIVE_EPSILONS * np.finfo(jax.dtypes.canonicalize_dtype(p.dtype)).eps
+    )
+
+
+def _is_on_host(values: Any) -> bool:
+    """Whether NumPy can read the values for nothing."""
+    if not is_concrete(values):
+        return False
+    return not isinstance(values, jax.Array) or (
+        values.is_fully_addressable and [d.platform for d in values.devices()] == ["cpu"]
+    )
+
+
+def as_owned(values: Any) -> Array:
+    """An array of any type, which shares no memory with a NumPy array of the caller's."""
+    if isinstance(values, jax.Array) or not is_concrete(values):
+        return jnp.asarray(values)
+    values = np.asarray(values)
+    return _from_host(values, values.dtype)
 
 
 def as_indices(values: Any, name: str) -> Array:
@@ -75,6 +115,13 @@ def flag(value: Any, name: str) -> Any:
     """A Python bool, or a traced one."""
     value = number(value, name)
     return bool(value) if is_concrete(value) else value.astype(bool)
+
+
+def switch(value: Any, name: str) -> bool:
+    """A bool that must be known now, because it decides what is compiled."""
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, and can't be traced; it is {value!r}")
+    return bool(value)
 
 
 def count(value: Any, name: str, least: int) -> int:

@@ -10,6 +10,11 @@ from jax import Array, lax
 from jaxdp.core.tree import is_concrete
 from jaxdp.xla.reductions import any_of, anywhere
 
+NO_ACTION_REMEDY = (
+    "allow one, or pass dead_ends=True to make such states worth -inf; only if it is an end with "
+    "a finite worth, give both terminal= and terminal_value="
+)
+
 
 class Status(enum.IntEnum):
     """The values of `Solution.status`. `Status(int(sol.status)).advice` says what to do."""
@@ -55,16 +60,24 @@ class Status(enum.IntEnum):
         "or keep gamma a Python number (close over it, or use static_argnums); for a gamma just "
         "below 1 keep it a Python number or use float64",
     )
-    BAD_REWARD = 8, "a reward is NaN or +inf; rewards are finite, or -inf to forbid an action"
+    BAD_REWARD = (
+        8,
+        "a reward is NaN or +inf, or R[s] has a prize or a pit on a terminal state, which needs "
+        "terminal_value=; rewards are finite, or -inf to forbid an action",
+    )
     BAD_PROBABILITY = 9, "a transition probability is negative or NaN; correct P"
     BAD_SUCCESSOR = 10, "a next state is out of range; states are numbered from 0"
-    BAD_ROW_SUM = 11, "a row of P doesn't sum to 1; normalise it, or forbid its action with mask="
-    NO_ACTION = 12, "a state has no allowed action; allow one, or declare the state terminal"
+    BAD_ROW_SUM = (
+        11,
+        "a row of P doesn't sum to 1; correct it, pass normalize=True, or forbid its action with "
+        "mask=",
+    )
+    NO_ACTION = 12, f"a state has no allowed action; {NO_ACTION_REMEDY}"
     BAD_GAMMA = 13, "gamma must lie in [0, 1]"
     BAD_TEMPERATURE = 14, "temperature must be positive and finite; None gives the hard maximum"
     BAD_POLICY = 15, "a policy must give each state an allowed action, or a distribution over them"
     BAD_START = 16, "start must be a state's number, or a probability for each state"
-    BAD_VALUES = 17, "v0 and final_value must not hold NaN or +inf"
+    BAD_VALUES = 17, "v0 and final_value must not hold NaN or +inf, and terminal_value is finite"
     BAD_LIMIT = 18, "tol and max_iterations must be 0 or more"
     STALLED = (
         19,

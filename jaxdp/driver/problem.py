@@ -87,7 +87,7 @@ class Problem(Tree):
         model, settings, checks = self.model, self.settings, self.parameters.checks()
         for policy in (self.policy, settings.policy0):
             if policy is not None:
-                checks += policy_checks(policy, model.rewards, model.terminal)
+                checks += policy_checks(policy, model.rewards, model.idle)
         if settings.v0 is not None:
             checks += value_checks(model.ended(settings.v0), "v0")
         broken = jnp.logical_not((settings.tol >= 0) & (settings.max_iterations >= 0))

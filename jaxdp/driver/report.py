@@ -58,12 +58,20 @@ class Outcome(NamedTuple):
         return cls(point, is_valid, error, loss, status, answer.iterations, trace)
 
 
-def report(problem: Problem, outcome: Outcome, root: Root) -> Solution:
-    """The solution, given the outcome's root with its derivatives."""
+def report(given: Problem, doomed: Array | None, outcome: Outcome, root: Root) -> Solution:
+    """The solution, given the outcome's root with its derivatives.
+
+    `doomed` marks the states that can't avoid a dead end, if the model may have such.
+    """
+    problem, (_, rule, improper) = given.in_effect(), outcome.fixed_point
     model, criterion, is_valid = problem.model, problem.criterion, outcome.is_valid
-    _, rule, improper = outcome.fixed_point
+
+    def ended(v: Array) -> Array:
+        v = criterion.ended(model, v)
+        return v if doomed is None else jnp.where(doomed, -jnp.inf, v)
+
     level, gain = criterion.present(root)
-    v = criterion.ended(model, root.w + level)
+    v = ended(root.w + level)
     if improper is not None:
         v = jnp.where(improper, -jnp.inf, v)
 
@@ -72,13 +80,16 @@ def report(problem: Problem, outcome: Outcome, root: Root) -> Solution:
         # Without the level, which would round away the differences between actions.
         actions, mixed = rule.policy, operator.selection.choose(root.q, rule.policy).mixed
         q, loss = root.q + level, outcome.loss_bound
+        q = q if doomed is None else jnp.where(doomed[:, None], -jnp.inf, q)
     else:  # the root has the values of the policy's own actions alone
-        q = operator.q(operator.expect(v)) if improper is None else operator.q_of_any(v)
+        is_finite = improper is None and doomed is None
+        q = operator.q(operator.expect(v)) if is_finite else operator.q_of_any(v)
         _, actions, mixed = operator.selection.choose(q)
         q, loss = q - root.gain, jnp.full_like(outcome.loss_bound, jnp.inf)
 
-    v, q, gain, mixed = spoiled((v, model.ended_q(q, v[:, None]), gain, mixed), is_valid)
-    trace = outcome.trace and outcome.trace._replace(v=criterion.ended(model, outcome.trace.v))
+    v, trace = model.shown(v), outcome.trace
+    v, q, gain, mixed = spoiled((v, model.ended_q(q, v), gain, mixed), is_valid)
+    trace = trace and trace._replace(v=jax.vmap(lambda v: model.shown(ended(v)))(trace.v))
     return Solution(
         v=v,
         q=q,

@@ -6,6 +6,7 @@ from jax import Array, lax
 from jaxdp.core.status import first_failure, status_of
 from jaxdp.criteria.criterion import Criterion
 from jaxdp.driver.certificate import run_alone, run_and_certify
+from jaxdp.driver.dead_ends import without_dead_ends
 from jaxdp.driver.derivative import differentiable
 from jaxdp.driver.last_resort import or_else_eliminate
 from jaxdp.driver.monitor import Monitor
@@ -22,7 +23,7 @@ from jaxdp.xla.fusion import together
 def solve(problem: Problem) -> Solution:
     """The solution. A failure is reported in its status."""
     status = first_failure(problem.model.status, status_of(problem.checks()))
-    problem = problem.in_effect()
+    given, (problem, doomed) = problem, without_dead_ends(problem.in_effect())
     criterion, settings = problem.criterion, problem.settings
     operator = criterion.operator(problem.parameters.operator(problem.model), problem.policy)
     status = first_failure(status, criterion.check(operator))
@@ -32,7 +33,7 @@ def solve(problem: Problem) -> Solution:
     outcome = search(*lax.stop_gradient((criterion, operator, settings, status)))
 
     root, rule, _ = outcome.fixed_point
-    return report(problem, outcome, differentiable(operator, root, rule, outcome.status == 0))
+    return report(given, doomed, outcome, differentiable(operator, root, rule, outcome.status == 0))
 
 
 @jax.jit

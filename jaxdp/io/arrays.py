@@ -45,9 +45,10 @@ def from_arrays(P: Any, R: Any, layout: str, **options: Any) -> MDP:
         outcomes = _outcomes(P, order)
         if per_transition:
             listed = _outcomes(R, order).matrix()[outcomes.pairs, outcomes.successors]
-            R = outcomes.expected(listed)
+            P, kept = outcomes.with_rewards(listed)
             # An empty row is a fault, as it is in a dense P.
-            R.flat[np.bincount(outcomes.pairs, minlength=R.size) == 0] = 0
+            R = np.where(outcomes.listed, outcomes.expected(listed), 0)
+            return MDP(P, R, outcome_rewards=kept, **options)
         return MDP(outcomes.transitions(), R, **options)
     if isinstance(R, list):
         R = np.stack([block.toarray() for block in R])

@@ -27,6 +27,9 @@ def read_csv(
     path: str | os.PathLike[str] | IO[str] | IO[bytes],
     *,
     terminal: Any = (),
+    terminal_value: Any = None,
+    dead_ends: bool = False,
+    normalize: bool = False,
     decimal: str | None = None,
     encoding: str = "utf-8",
     **headers: Any,
@@ -36,14 +39,18 @@ def read_csv(
     The header shows the separator, and rows above it are skipped. Errors count rows as a
     spreadsheet does. `decimal` is needed only where the numbers leave the mark in doubt.
     """
+    options = terminal, terminal_value, dead_ends, normalize
     # pandas reads a large file on several threads, but only if it is given the file's name.
     if encoding == "utf-8" and isinstance(path, str | os.PathLike) and os.path.isfile(path):
         with contextlib.suppress(UnicodeDecodeError):  # _as_utf8 finds the row
-            return _read(Path(path).absolute(), terminal, decimal, headers)
-    return _read(_as_utf8(path, encoding), terminal, decimal, headers)
+            return from_columns(*_read(Path(path).absolute(), decimal, headers), *options)
+    return from_columns(*_read(_as_utf8(path, encoding), decimal, headers), *options)
 
 
-def _read(source: Path | bytes, terminal: Any, decimal: str | None, named: dict[str, Any]) -> MDP:
+def _read(
+    source: Path | bytes, decimal: str | None, named: dict[str, Any]
+) -> tuple[dict[str, Any], str]:
+    """The column of each role, and the decimal mark."""
     row, separator, header = _header(source, named)
     places = locate(header, named)
 
@@ -58,7 +65,7 @@ def _read(source: Path | bytes, terminal: Any, decimal: str | None, named: dict[
     columns = read(numeric=(*NUMBERS, *whole))
     if not all(_is_faithful(columns[role], role in whole) for role in (*NUMBERS, *whole)):
         columns = read()
-    return from_columns(columns, terminal, decimal)
+    return columns, decimal
 
 
 def _is_faithful(column: Any, is_label: bool) -> bool:

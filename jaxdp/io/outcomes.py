@@ -1,17 +1,43 @@
 """Models given as a list of outcomes, from which every sparse importer builds its arrays."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxdp.model.sparse import Sparse
+from jaxdp.core.inputs import as_floats
+from jaxdp.core.tree import is_concrete
+from jaxdp.io.columns import unlisted
+from jaxdp.model.arguments import as_mask, terminal_flags
+from jaxdp.model.mdp import MDP
+from jaxdp.model.outcomes import OutcomeRewards
+from jaxdp.model.sparse import Sparse, laid_out
 
 
-@dataclass
+def from_listed(P: Any, R: Any, listed: Any, **options: Any) -> MDP:
+    """A model in which the pairs that weren't `listed` are masked.
+
+    A terminal state needs none, so there they pay 0: nobody meant to forbid them.
+    """
+    if (terminal := options.get("terminal")) is not None:
+        xp: Any = np if is_concrete(terminal, R) else jnp
+        flags = xp.asarray(terminal_flags(terminal, listed.shape[-2]), bool)
+        if flags.shape in (listed.shape[:-1], listed.shape[-2:-1]):  # or else `MDP` refuses them
+            blank = ~listed & xp.broadcast_to(flags[..., None], listed.shape)
+            R, listed = xp.where(blank, 0, R), listed | blank
+    if is_concrete(listed) and np.all(listed):
+        return MDP(P, R, **options)
+    if (mask := options.pop("mask", None)) is not None:
+        listed = as_mask(mask, listed.shape) & listed
+    return MDP(P, R, mask=listed, **options)
+
+
+@dataclasses.dataclass
 class Outcomes:
     """Pair `pairs[i]` leads to `successors[i]` with `probabilities[i]`. Repeats add up.
 
@@ -27,6 +53,11 @@ class Outcomes:
     def sums(self) -> np.ndarray:
         """The total probability of each pair."""
         return self._total(self.probabilities)
+
+    @property
+    def listed(self) -> np.ndarray:
+        """Which pairs have an outcome."""
+        return ~unlisted(math.prod(self.shape), self.pairs).reshape(self.shape)
 
     def _total(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.pairs, values, math.prod(self.shape)).reshape(self.shape)
@@ -50,14 +81,53 @@ class Outcomes:
 
     def transitions(self) -> Sparse:
         """The probabilities, in place of P."""
+        return self._padded(self.matrix())[0]
+
+    def with_rewards(self, rewards: np.ndarray) -> tuple[Sparse, OutcomeRewards | None]:
+        """P, and the reward of each outcome, unless all those of each pair pay the same."""
+        usual = np.zeros(math.prod(self.shape))
+        usual[self.pairs] = rewards
+        if (usual[self.pairs] == rewards).all():
+            return self.transitions(), None
+        return self._padded(*self._apart(rewards))
+
+    def _apart(self, rewards: np.ndarray) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+        """`matrix()`, with repeats kept apart where they pay differently; and what each pays."""
         matrix = self.matrix()
-        P = Sparse.from_scipy(matrix)
-        if len(self.shape) == 2:
-            return P
-        if P.spill is None:
-            return jax.tree.map(lambda x: jax.device_put(np.asarray(x).reshape(*self.shape, -1)), P)
-        members = map(Sparse.from_scipy, _alike(matrix, self.shape[0]))
-        return jax.tree.map(lambda *xs: jax.device_put(np.stack(xs)), *members)
+        if matrix.nnz == len(rewards):
+            return matrix, dataclasses.replace(self, probabilities=rewards).matrix().data
+        order = np.lexsort((rewards, self.successors, self.pairs))
+        pairs, successors, rewards = (x[order] for x in (self.pairs, self.successors, rewards))
+        changes = [x[1:] != x[:-1] for x in (pairs, successors, rewards)]
+        firsts = np.flatnonzero(np.append(True, np.any(changes, axis=0)))
+        p = np.add.reduceat(self.probabilities[order], firsts)
+        starts = np.searchsorted(pairs[firsts], np.arange(matrix.shape[0] + 1))
+        return scipy.sparse.csr_array((p, successors[firsts], starts), matrix.shape), rewards[
+            firsts
+        ]
+
+    def _padded(
+        self, matrix: scipy.sparse.csr_array, rewards: np.ndarray | None = None
+    ) -> tuple[Sparse, OutcomeRewards | None]:
+        """P, and a reward for each of the matrix's entries, laid out alike."""
+        (successors, p), spill = _laid_out(matrix, matrix.data, self.shape)
+        P = Sparse(successors, p, spill and spill.on_device())
+        if rewards is None:
+            return P, None
+        (_, values), spill = _laid_out(matrix, rewards, self.shape)
+        spilled = spill and as_floats(spill.probabilities, "the rewards")
+        return P, OutcomeRewards(as_floats(values, "the rewards"), spilled)
+
+
+def _laid_out(matrix: scipy.sparse.csr_array, data: np.ndarray, shape: tuple[int, ...]) -> Any:
+    """`laid_out` for one model or a batch, with `data` in place of the matrix's own."""
+    *batch, S, A = shape
+    matrix = scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+    tables, spill = laid_out(matrix, math.prod(batch) * S, A)
+    if not batch or spill is None:
+        return [x.reshape(*shape, -1) for x in tables], spill
+    members = [laid_out(member, S, A) for member in _alike(matrix, *batch)]
+    return jax.tree.map(lambda *xs: np.stack(xs), *members)
 
 
 def _alike(matrix: scipy.sparse.csr_array, members: int) -> list[scipy.sparse.csr_array]:

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxdp.core.inputs import MAX_BYTES
 from jaxdp.core.tree import is_concrete
-from jaxdp.io.outcomes import Outcomes
+from jaxdp.io.columns import unlisted
+from jaxdp.io.outcomes import Outcomes, from_listed
 from jaxdp.model.mdp import MDP
 
 DENSE_SHARE = 0.25  # a dense matrix stays dense if it lists this share of all pairs
@@ -45,7 +46,8 @@ def from_pairs(states: ArrayLike, actions: ArrayLike, P: Any, R: ArrayLike, **op
         P = Outcomes((S, A), pairs[listed.row], listed.col, listed.data).transitions()
     else:
         P = _scattered(P, pairs, (S, A, S), 0.0)
-    return MDP(P, _scattered(R, pairs, (S, A), -np.inf), **options)
+    R = _scattered(R, pairs, (S, A), -np.inf)
+    return from_listed(P, R, ~unlisted(S * A, pairs).reshape(S, A), **options)
 
 
 def from_quantecon(ddp: Any, **options: Any) -> MDP:

@@ -1,5 +1,6 @@
 """The arguments of `MDP`, in the forms that users give them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,25 +9,35 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
-from jaxdp.core.inputs import as_floats
-from jaxdp.core.rounding import mean_error
+from jaxdp.core.inputs import as_floats, as_owned, as_probabilities
 from jaxdp.core.tree import is_concrete
 from jaxdp.model.dense import Dense
 from jaxdp.model.exogenous import Exogenous
+from jaxdp.model.masks import Mask, still_allowed
+from jaxdp.model.outcomes import OutcomeRewards, mean_reward
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.transitions import Transitions
 
 
-def as_transitions(P: Any, name: str) -> Transitions:
+def as_transitions(P: Any, name: str, normalize: bool = False) -> Transitions:
     """Transitions from an array, SciPy matrices, or themselves."""
-    if isinstance(P, Transitions):
-        return P
     listed = isinstance(P, list | tuple) and len(P) > 0 and scipy.sparse.issparse(P[0])
     if listed or scipy.sparse.issparse(P):
-        return Sparse.from_scipy(P)
-    P = as_floats(P, name)
-    _check_dense_shape(P.shape)
-    return Dense(P)
+        P = Sparse.from_scipy(P)
+    elif not isinstance(P, Transitions):
+        P = Dense(as_probabilities(P, name))
+        _check_dense_shape(P.P.shape)
+    return _normalized(P) if normalize else P
+
+
+@jax.jit
+def _normalized(P: Transitions) -> Transitions:
+    return for_members(lambda P: P.normalized(), len(P.layout()[0]))(P)
+
+
+def for_members(function: Callable[..., Any], batch_axes: int) -> Callable[..., Any]:
+    """A function of one model's arrays, mapped over this many leading axes."""
+    return for_members(jax.vmap(function), batch_axes - 1) if batch_axes else function
 
 
 def wrapped(P: Any) -> Transitions:
@@ -35,23 +46,76 @@ def wrapped(P: Any) -> Transitions:
 
 
 def model_fields(
-    P: Any, R: Any, mask: Any, terminal: Any, start: Any, reward_error: Any
+    P: Any,
+    R: Any,
+    *,
+    mask: Any,
+    terminal: Any,
+    terminal_value: Any,
+    start: Any,
+    reward_error: Any,
+    outcome_rewards: OutcomeRewards | None,
+    normalize: bool,
+    replaces: Array | None,
 ) -> dict[str, Any]:
     """The constructor's arguments as arrays of one precision, with their shapes checked."""
-    given, P = P, as_transitions(P, "P")
-    batch, S, A = P.layout()
+    given, P = P, as_transitions(P, "P", normalize)
     R = R if is_concrete(R) else as_floats(R, "R")
-    if not batch and isinstance(P, Dense) and np.shape(R) == P.P.shape:
+    if isinstance(P, Dense) and P.P.ndim == 3 and np.shape(R) == P.P.shape:
+        outcome_rewards = OutcomeRewards(as_floats(R, "R"))
         if is_concrete(given, R):  # on the host, where large terms cancel in float64
-            R, _ = mean_reward(np.asarray(given, float), np.asarray(R, float), np)
+            p = given.P if isinstance(given, Dense) else given
+            R, _ = mean_reward(np.asarray(p, float), np.asarray(R, float), np)
         else:
-            R, reward_error = mean_reward(P.P, as_floats(R, "R"))
+            R, reward_error = mean_reward(P.P, outcome_rewards.values)
     R = as_floats(R, "R")
+    *batch, S, A = _shape(P, R)
+
+    floats = [x for x in jax.tree.leaves((P, R)) if jnp.issubdtype(x.dtype, jnp.floating)]
+    dtype = jnp.result_type(*floats)
+    P, R = P.astype(dtype), R.astype(dtype)
+    if terminal is not None:
+        terminal = _broadcast(terminal_flags(terminal, S), (*batch, S), 1, "terminal").astype(bool)
+    if terminal_value is not None:
+        if terminal is None:
+            raise ValueError("terminal_value needs terminal states; declare them with terminal=")
+        x = as_floats(terminal_value, "terminal_value").astype(dtype)
+        terminal_value = _broadcast(
+            x if x.ndim else jnp.full(S, x), (*batch, S), 1, "terminal_value"
+        )
+    if R.ndim == 1:
+        R = R if terminal is None or terminal_value is not None else _without_prizes(R, terminal)
+        R = jnp.broadcast_to(R[:, None], (S, A))
+    allowed = None if mask is None else as_mask(mask, R.shape)
+    if replaces is not None:
+        R = jnp.where(for_members(still_allowed, len(batch))(R, replaces, allowed), R, -jnp.inf)
+    elif allowed is not None:
+        R = jnp.where(allowed, R, -jnp.inf)
+    if start is not None:
+        start = np.arange(S) == start if isinstance(start, int) and 0 <= start < S else start
+        start = _broadcast(as_probabilities(start, "start"), (*batch, S), 1, "start")
+    if reward_error is not None:
+        reward_error = as_owned(reward_error)
+        used = jnp.isfinite(R) & jnp.isfinite(reward_error)
+        reward_error = lax.stop_gradient(jnp.where(used, reward_error, 0).astype(dtype))
+    return dict(
+        P=P.P if isinstance(P, Dense) else P,
+        R=R,
+        terminal=terminal,
+        start=start,
+        reward_error=reward_error,
+        terminal_value=terminal_value,
+        given_mask=None if allowed is None else Mask.of(allowed, R),
+        outcome_rewards=outcome_rewards,
+    )
+
+
+def _shape(P: Transitions, R: Array) -> tuple[int, ...]:
+    """The batch axes, S and A. R must have that shape, or for one model be `[S]`."""
+    batch, S, A = P.layout()
     if S is None or A is None:
         S, A = R.shape[-2:] if R.ndim >= 2 else (R.size, R.size // P.width)
-    if not batch and R.shape == (S,):
-        R = jnp.broadcast_to(R[:, None], (S, A))
-    if R.shape != (*batch, S, A):
+    if R.shape != (*batch, S, A) and (batch or R.shape != (S,)):
         hint = "it holds the expected reward of each state and action"
         if isinstance(P, Dense) and R.shape[-2:] in ((A, S), (A, A)):
             hint = "if P is laid out as [a, s, s'], use jaxdp.from_arrays(P, R, layout='ass')"
@@ -62,24 +126,31 @@ def model_fields(
         raise ValueError(f"R must have shape {(*batch, S, A)} to match P, not {R.shape}; {hint}")
     if isinstance(P, Exogenous):
         P.check_size(S, A)
+    return *batch, S, A
 
-    floats = [x for x in jax.tree.leaves((P, R)) if jnp.issubdtype(x.dtype, jnp.floating)]
-    dtype = jnp.result_type(*floats)
-    P, R = P.astype(dtype), R.astype(dtype)
-    if mask is not None:
-        R = jnp.where(_broadcast(mask, R.shape, 2, "mask").astype(bool), R, -jnp.inf)
-    if terminal is not None:
-        terminal = _broadcast(_terminal_flags(terminal, S), R.shape[:-1], 1, "terminal").astype(
-            bool
+
+def _without_prizes(R: Array, terminal: Array) -> Array:
+    """`R[s]`, unless it has a prize or a pit on a terminal state, where it would never be paid.
+
+    The reward that most other states have is neither: it is that of a plain step.
+    """
+    is_known = is_concrete(R, terminal)
+    xp: Any = np if is_known else jnp
+    rewards, ends = xp.asarray(R), xp.asarray(terminal)
+    unpaid = ends & (rewards != 0) & xp.isfinite(rewards)
+    like_the_first = rewards == rewards[unpaid.argmax()]
+    is_plain = 2 * (like_the_first & ~ends).sum() > (~ends).sum()
+    prizes = unpaid & ~(like_the_first & is_plain)
+    if not is_known:
+        return R + jnp.where(prizes.any(), jnp.nan, 0).astype(R.dtype)
+    if prizes.any():
+        s = prizes.argmax()
+        raise ValueError(
+            f"R[{s}] is {rewards[s]:.7g}, but state {s} is terminal, so that would never be paid; "
+            "pass terminal_value=R to make each terminal state worth its reward, or "
+            "terminal_value=0 if they are worth nothing"
         )
-    if start is not None:
-        start = np.arange(S) == start if isinstance(start, int) and 0 <= start < S else start
-        start = _broadcast(as_floats(start, "start"), R.shape[:-1], 1, "start")
-    if reward_error is not None:
-        used = jnp.isfinite(R) & jnp.isfinite(reward_error)
-        reward_error = lax.stop_gradient(jnp.where(used, reward_error, 0).astype(dtype))
-    stored = P.P if isinstance(P, Dense) else P
-    return dict(P=stored, R=R, terminal=terminal, start=start, reward_error=reward_error)
+    return R
 
 
 def _check_dense_shape(shape: tuple[int, ...]) -> None:
@@ -95,18 +166,12 @@ def _check_dense_shape(shape: tuple[int, ...]) -> None:
     raise ValueError(f"P must have shape [S, A, S], not {shape}{hint}")
 
 
-def mean_reward(p: Any, rewards: Any, xp: Any = jnp) -> tuple[Any, Any]:
-    """The expected reward over the last axis, and its error in roundoffs: terms may cancel."""
-    ruled_out = rewards == -np.inf
-    forbidden = (ruled_out & (p > 0)).any(-1) | ruled_out.all(-1)
-    terms = p * xp.where(xp.isfinite(rewards) | ((p > 0) & ~ruled_out), rewards, 0)
-    weight = p.sum(-1) if xp is np else lax.stop_gradient(p.sum(-1))
-    mean = xp.where(weight > 0, terms.sum(-1) / xp.where(weight > 0, weight, 1), 0)
-    error = (mean_error(p.shape[-1]) + 2) * abs(terms).sum(-1)
-    return xp.where(forbidden, -np.inf, mean), error
+def as_mask(mask: Any, shape: tuple[int, ...]) -> Array:
+    """Bools for the pairs of every member of a batch."""
+    return _broadcast(mask, shape, 2, "mask").astype(bool)
 
 
-def _terminal_flags(terminal: Any, S: int) -> Any:
+def terminal_flags(terminal: Any, S: int) -> Any:
     """Bool flags, from flags or from state numbers."""
     terminal = sorted(terminal) if isinstance(terminal, set) else terminal
     flags = np.asarray(terminal) if is_concrete(terminal) else jnp.asarray(terminal)
@@ -125,7 +190,7 @@ def _terminal_flags(terminal: Any, S: int) -> Any:
 
 def _broadcast(values: Any, shape: tuple[int, ...], rank: int, name: str) -> Array:
     """`values` for every member of a batch."""
-    values = jnp.asarray(values)
+    values = as_owned(values)
     if values.shape not in (shape, shape[-rank:]):
         raise ValueError(f"{name} must have shape {shape[-rank:]}, not {values.shape}")
     return jnp.broadcast_to(values, shape)

@@ -1,14 +1,14 @@
 """A model as solvers take it: audited, with its terminal states made to absorb."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.status import Check, status_of
-from jaxdp.core.tree import Tree
-from jaxdp.model.checks import model_checks
+from jaxdp.core.tree import Tree, static
+from jaxdp.model.checks import reward_checks, row_checks, terminal_value_checks
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Absorbing
 from jaxdp.xla.fusion import together
@@ -16,22 +16,32 @@ from jaxdp.xla.reductions import anywhere
 
 
 class Model(Tree):
-    """One model and the outcome of its checks. `has_nan`: whether P has, if only where ignored."""
+    """One model and the outcome of its checks.
+
+    Solvers hold terminal states at 0, and pay what they are worth on the way in.
+
+    Attributes:
+        terminal_value: 0 in the states that aren't terminal.
+        has_nan: Whether P has, if only where it is ignored.
+        payoff: The expected terminal value after each pair, and its error in roundoffs.
+    """
 
     stored: Transitions
     rewards: Array
     terminal: Array | None
     reward_error: Array | None
-    status: Array
-    has_nan: Array
+    terminal_value: Array | None
+    dead_ends: bool = static()
+    status: Array = None  # type: ignore[assignment]
+    has_nan: Array | None = None
+    payoff: tuple[Array, Array] | None = None
 
-    @classmethod
-    def audited(
-        cls, P: Transitions, R: Array, terminal: Array | None, reward_error: Array | None
-    ) -> "Model":
-        """Check the arrays; costs a pass over them."""
-        scale, *outcome = _audit(*lax.stop_gradient((P, R, terminal)))
-        return cls(P if scale is None else P.with_scale(scale), R, terminal, reward_error, *outcome)
+    def audited(self) -> Self:
+        """The model with the fields that take a pass over P."""
+        scale, status, has_nan = _audit(lax.stop_gradient(self))
+        P, x = self.stored if scale is None else self.stored.with_scale(scale), self.terminal_value
+        payoff = None if x is None else _payoff(P, x)
+        return self.replace(stored=P, status=status, has_nan=has_nan, payoff=payoff)
 
     @property
     def P(self) -> Transitions:
@@ -48,21 +58,53 @@ class Model(Tree):
         idle = jnp.where(jnp.arange(self.rewards.shape[1])[None] == first[:, None], 0, -jnp.inf)
         return jnp.where(self.terminal[:, None], idle.astype(self.rewards.dtype), self.rewards)
 
+    def rewards_at(self, gamma: Array) -> tuple[Array, Array | None]:
+        """R with the discounted terminal values that each pair leads to, and its error."""
+        if self.payoff is None:
+            return self.R, self.reward_error
+        assert self.terminal is not None
+        used = (self.rewards != -jnp.inf) & ~self.terminal[:, None]
+        payoff, error = (jnp.where(used, x, 0) for x in self.payoff)
+        error = error if self.reward_error is None else error + self.reward_error
+        return self.R + gamma * payoff, error
+
+    @property
+    def idle(self) -> Array | None:
+        """The states in which no action is taken: the terminal ones, and dead ends."""
+        if not self.dead_ends:
+            return self.terminal
+        stuck = (self.rewards == -jnp.inf).all(1)
+        return stuck if self.terminal is None else stuck | self.terminal
+
+    def stopped(self) -> Self:
+        """The model in which a dead end is one more terminal state."""
+        return self.replace(terminal=self.idle, dead_ends=False)
+
     def ended(self, v: Array) -> Array:
         """Values, with 0 at the terminal states."""
         return v if self.terminal is None else jnp.where(self.terminal, 0, v)
 
-    def ended_q(self, q: Array, value: Array | float = 0) -> Array:
-        """Action values, with one value for every action that a terminal state allows."""
+    def shown(self, v: Array) -> Array:
+        """Values as users see them, from those that hold terminal states at 0."""
+        if self.terminal is None or self.terminal_value is None:
+            return v
+        return jnp.where(self.terminal, self.terminal_value, v)
+
+    def ended_q(self, q: Array, v: Array | None = None) -> Array:
+        """Action values, in which each that a terminal state allows is worth what the state is."""
         if self.terminal is None:
             return q
+        v = self.shown(jnp.zeros_like(q[:, 0])) if v is None else v
         allowed = (self.rewards != -jnp.inf) | (self.R == 0)
-        return jnp.where(self.terminal[:, None] & allowed, value, q)
+        return jnp.where(self.terminal[:, None] & allowed, v[:, None], q)
 
-    def checks(self) -> list[Check]:
-        """The checks again, to find the words for a failure."""
-        audit = jax.jit(lambda P: P.audit(len(self.rewards)))(self.stored)
-        return model_checks(self.stored, self.rewards, self.terminal, audit)
+    def checks(self, audit: list[Array] | None = None) -> list[Check]:
+        """The rules for a model, given `stored.audit()` if that is at hand."""
+        P, R, x = self.stored, self.rewards, self.terminal_value
+        audit = audit or jax.jit(lambda P: P.audit(len(R)))(P)
+        rules = reward_checks(R, self.terminal, self.dead_ends)
+        rules += row_checks(P, R, self.terminal, audit)
+        return rules if x is None else rules + terminal_value_checks(x)
 
 
 def _opaque(tree: Any) -> Any:
@@ -71,11 +113,19 @@ def _opaque(tree: Any) -> Any:
 
 
 @jax.jit
-def _audit(P: Transitions, R: Array, terminal: Array | None) -> tuple[Any, Array, Array]:
-    P, R = _opaque((P, R))
+def _audit(model: Model) -> tuple[Any, Array, Array]:
+    P, R = _opaque((model.stored, model.rewards))
     audit = P.audit(len(R))
-    status = status_of(model_checks(P, R, terminal, audit))
+    status = status_of(model.replace(stored=P, rewards=R).checks(audit))
     row_total = audit[0]
     # A row that is far from a distribution is an ignored one, and may hold anything.
     scale = jnp.where(abs(row_total - 1) < 0.5, 1 / row_total, 0) if P.is_dense else None
     return scale, *together((status, anywhere(~jnp.isfinite(row_total))))
+
+
+@jax.jit
+def _payoff(P: Transitions, x: Array) -> tuple[Array, Array]:
+    P, x = _opaque((P, jnp.where(jnp.isfinite(x), x, 0)))
+    # A dense row may be summed term by term; and the payoff may cancel the reward that it joins.
+    roundoffs = P.error + 5 + (jnp.count_nonzero(x).astype(x.dtype) / 2 if P.is_dense else 0)
+    return P.expect(x), lax.stop_gradient(roundoffs * P.expect(abs(x)))

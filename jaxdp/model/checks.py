@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdp.core.inputs import as_floats, as_indices
+from jaxdp.core.inputs import as_floats, as_indices, as_probabilities
 from jaxdp.core.rounding import mean_error, roundoff
-from jaxdp.core.status import Check, Status
+from jaxdp.core.status import NO_ACTION_REMEDY, Check, Status
 from jaxdp.core.tree import is_concrete
 from jaxdp.model.transitions import Transitions
 from jaxdp.xla.arrays import pick
@@ -26,10 +26,10 @@ def _live(R: Array, terminal: Array | None) -> Array:
     return jnp.ones(len(R), bool) if terminal is None else ~terminal
 
 
-def reward_checks(R: Array, terminal: Array | None) -> list[Check]:
+def reward_checks(R: Array, terminal: Array | None, dead_ends: bool) -> list[Check]:
     """The rules for rewards."""
     live = _live(R, terminal)
-    return [
+    rules = [
         Check(
             Status.BAD_REWARD,
             live[:, None] & ~(jnp.inf > R),
@@ -41,15 +41,28 @@ def reward_checks(R: Array, terminal: Array | None) -> list[Check]:
         Check(
             Status.NO_ACTION,
             live & jnp.isneginf(R).all(1),
-            lambda s: f"state {s} has no allowed action; allow one, or declare it with terminal=",
+            lambda s: f"state {s} has no allowed action; {NO_ACTION_REMEDY}",
         ),
+    ]
+    return rules[:1] if dead_ends else rules
+
+
+def terminal_value_checks(values: Array) -> list[Check]:
+    """The rules for what terminal states are worth."""
+    return [
+        Check(
+            Status.BAD_VALUES,
+            ~jnp.isfinite(values),
+            lambda s: (
+                f"terminal_value is {_number(values[s])} at state {s}; give a finite number, or "
+                "for a state worth -inf, forbid its actions and pass dead_ends=True instead"
+            ),
+        )
     ]
 
 
-def model_checks(
-    P: Transitions, R: Array, terminal: Array | None, audit: list[Array]
-) -> list[Check]:
-    """The rules for a model, given `P.audit()`. Forbidden and terminal rows are exempt."""
+def row_checks(P: Transitions, R: Array, terminal: Array | None, audit: list[Array]) -> list[Check]:
+    """The rules for transitions, given `P.audit()`. Forbidden and terminal rows are exempt."""
     row_total, negative, stray = audit
     S = len(R)
     used = (R != -jnp.inf) & _live(R, terminal)[:, None]
@@ -78,14 +91,16 @@ def model_checks(
         )
 
     def bad_sum(s: int, a: int) -> str:
-        remedy = "normalise the row; an episode ends in a state that is declared with terminal="
+        remedy = (
+            "normalise the row, or for counts and rounded figures pass normalize=True; "
+            "an episode ends in a state that is declared with terminal="
+        )
         if row_total[s, a] == 0:
             remedy = "if the action is not allowed there, say so with mask= or a reward of -inf"
         found = f"the probabilities sum to {row_total[s, a]:.7g}, not 1"
         return f"state {s}, action {a}: {found}; {remedy}"
 
     return [
-        *reward_checks(R, terminal),
         Check(Status.BAD_PROBABILITY, used & (negative | jnp.isnan(row_total)), bad_probability),
         Check(Status.BAD_SUCCESSOR, used & stray, bad_successor),
         Check(Status.BAD_ROW_SUM, used & off_one(row_total, P.width), bad_sum),
@@ -101,7 +116,7 @@ def as_policy(policy: Any, S: int, A: int, steps: int | None = None) -> Array:
     if whole and policy.shape in [(*time, S) for time in times]:
         return as_indices(policy, "policy")
     if policy.shape in [(*time, S, A) for time in times]:
-        return as_floats(policy, "policy")
+        return as_probabilities(policy, "policy")
     varying = "" if steps is None else f", with or without a leading axis of {steps} steps"
     raise ValueError(
         f"policy must be {S} integer actions or [{S}, {A}] probabilities{varying}, "
@@ -111,9 +126,9 @@ def as_policy(policy: Any, S: int, A: int, steps: int | None = None) -> Array:
     )
 
 
-def policy_checks(policy: Array, R: Array, terminal: Array | None) -> list[Check]:
-    """The rules for a policy. What it does in terminal states doesn't matter."""
-    A, live = R.shape[1], _live(R, terminal)
+def policy_checks(policy: Array, R: Array, idle: Array | None) -> list[Check]:
+    """The rules for a policy. What it does in `idle` states doesn't matter."""
+    A, live = R.shape[1], _live(R, idle)
 
     def forbidden(s: int, a: int) -> str:
         return f"the policy takes action {a} in state {s}, where it is forbidden; choose another"
@@ -159,7 +174,7 @@ def as_start(start: Any, S: int) -> Array:
         return as_indices(start, "start")
     if np.shape(start) != (S,):
         raise ValueError(f"start must be one state or {S} probabilities, not {np.shape(start)}")
-    return as_floats(start, "start")
+    return as_probabilities(start, "start")
 
 
 def start_checks(start: Array, S: int) -> list[Check]:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxdp.core.tree import static
 from jaxdp.model.band import Band
-from jaxdp.model.folds import Fold, Terms, audit_rows, finish, fold_last
+from jaxdp.model.folds import Fold, Terms, audit_rows, finish, fold_last, shares
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
 from jaxdp.xla.arrays import lookup
@@ -28,6 +28,7 @@ class Computed(Transitions):
     parameter_rank: int = static(default=0)
     sharding: Any = static(default=None)
     longest_move: int | None = static(default=None)
+    normalizes: bool = static(default=False)
 
     @property
     def width(self) -> int:
@@ -42,7 +43,12 @@ class Computed(Transitions):
 
     def row(self, state: Array, action: Array) -> tuple[Array, Array]:
         action = action if self.actions is None else lookup(self.actions, state)
-        return self.outcomes(state.astype(jnp.int32), action.astype(jnp.int32), *self.parameters)
+        pair = state.astype(jnp.int32), action.astype(jnp.int32)
+        successors, p = self.outcomes(*pair, *self.parameters)
+        return successors, shares(p) if self.normalizes else p
+
+    def normalized(self) -> Transitions:
+        return self.replace(normalizes=True)
 
     def audit(self, states: int) -> list[Array]:
         return over_pairs(

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import static
-from jaxdp.model.folds import Fold, Terms, finish, fold_last
+from jaxdp.model.folds import Fold, Terms, finish, fold_last, shares
 from jaxdp.model.transitions import Transitions
 from jaxdp.xla.arrays import contract, pick, total
 from jaxdp.xla.reductions import sums
@@ -37,6 +37,9 @@ class Dense(Transitions):
 
     def with_scale(self, scale: Array) -> Transitions:
         return self.replace(scale=scale)
+
+    def normalized(self) -> Transitions:
+        return Dense(shares(self.P))
 
     def _scaled(self, table: Array) -> Array:
         return table if self.scale is None else _times(self.scale, table)

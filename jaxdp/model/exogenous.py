@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.core.inputs import as_floats, as_indices
-from jaxdp.model.folds import Fold, Terms, finish, fold_last, normalised
+from jaxdp.core.inputs import as_indices, as_probabilities
+from jaxdp.model.folds import Fold, Terms, finish, fold_last, normalised, shares
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
 from jaxdp.xla.arrays import contract, pick
@@ -21,7 +21,7 @@ class Exogenous(Transitions):
     choices: Array | None = None
 
     def __init__(self, shock: ArrayLike, choices: ArrayLike | None = None) -> None:
-        shock = as_floats(shock, "shock")
+        shock = as_probabilities(shock, "shock")
         if shock.ndim < 2 or shock.shape[-1] != shock.shape[-2] or not shock.size:
             raise ValueError(f"shock must have shape [Z, Z], not {shock.shape}")
         if choices is not None:
@@ -71,6 +71,9 @@ class Exogenous(Transitions):
         stray = (targets < 0) | (targets >= len(targets))
         tables = jnp.broadcast_arrays(row_total, negative, stray)
         return [table.reshape(states, -1) for table in tables]
+
+    def normalized(self) -> Transitions:
+        return self.replace(shock=shares(self.shock))
 
     def expect(self, v: Array) -> Array:
         Z = self.width

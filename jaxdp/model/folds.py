@@ -52,6 +52,16 @@ def normalised(p: Array) -> Array:
     return p / jnp.where(weight > 0, weight, 1)
 
 
+def divisor(total: Array) -> Array:
+    """What to divide a row of counts by. One without a usable total is left to the checks."""
+    return jnp.where((total > 0) & (total < jnp.inf), total, 1)
+
+
+def shares(counts: Array) -> Array:
+    """Counts divided by their totals along the last axis, in the derivatives too."""
+    return counts / divisor(counts.sum(-1, keepdims=True))
+
+
 def audit_rows(successors: Array, p: Array, states: int) -> list[Array]:
     """`Transitions.audit` for rows that lie along the last axis. Padding may point anywhere."""
     stray = ((successors < 0) | (successors >= states)) & (p != 0)

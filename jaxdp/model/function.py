@@ -11,11 +11,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.core.inputs import as_floats, refuse_oversize
+from jaxdp.core.inputs import as_floats, as_owned, as_probabilities, refuse_oversize
 from jaxdp.core.tree import Tree, is_concrete, static
-from jaxdp.model.arguments import mean_reward
 from jaxdp.model.computed import Computed, over_pairs
+from jaxdp.model.folds import shares
 from jaxdp.model.mdp import MDP
+from jaxdp.model.outcomes import OutcomeRewards, mean_reward
+
+PROBABILITIES, REWARDS = 1, 2  # their places among a pair's outcomes, after the next states
 
 
 class Grid(Tree):
@@ -71,6 +74,9 @@ def from_function(
     *,
     allowed: Callable[[Array, Array], ArrayLike] | None = None,
     terminal: Callable[[Array], ArrayLike] | None = None,
+    terminal_value: ArrayLike | Callable[[Array], ArrayLike] | None = None,
+    dead_ends: bool = False,
+    normalize: bool = False,
 ) -> MDP:
     """A model whose transitions are computed as they are needed, so memory is of order S x A.
 
@@ -85,9 +91,10 @@ def from_function(
         probabilities: One for each event, or a function of (state, action) that gives them.
         allowed: `allowed(state, action) -> bool`.
         terminal: `terminal(state) -> bool`.
+        terminal_value, dead_ends, normalize: As in `MDP`. The first may be a function of the state.
     """
     state_grid, action_grid = _grid(states, "states"), _grid(actions, "actions")
-    events = jnp.asarray(events)
+    events = as_owned(events)
     if events.ndim == 0:
         raise ValueError(f"events must list the events, as np.arange({events}) does")
     if not all(f is None or callable(f) for f in (allowed, terminal)):
@@ -100,7 +107,7 @@ def from_function(
     def outcomes(s: Array, a: Array) -> tuple[Array, Array, Array]:
         state, action = state_grid.point(s), action_grid.point(a)
         p = probabilities(state, action) if callable(probabilities) else probabilities
-        p = as_floats(p, "probabilities")
+        p = as_probabilities(p, "probabilities")
         if p.shape != shape[2:]:
             raise ValueError(f"{len(events)} events need as many probabilities, not {p.shape}")
 
@@ -111,33 +118,55 @@ def from_function(
         successors, rewards = jax.vmap(outcome)(events)
         return successors, p.astype(jnp.result_type(p, rewards)), rewards
 
-    def summary(s: Array, a: Array) -> tuple[Array, Array, Array]:
-        """The expected reward, its error, and how far the furthest outcome is in the numbering."""
+    def summary(s: Array, a: Array) -> tuple[Array, Array, Array, Array | None]:
+        """The mean reward, its error, how far in the numbering the pair may go, and its mask."""
         successors, p, rewards = outcomes(s, a)
-        if allowed is not None:
-            rewards = jnp.where(
-                allowed(state_grid.point(s), action_grid.point(a)), rewards, -jnp.inf
-            )
+        mask = allowed and jnp.asarray(allowed(state_grid.point(s), action_grid.point(a)), bool)
         moves = jnp.where((p > 0) & (successors >= 0), abs(successors - s), 0)
-        return *mean_reward(p, rewards), moves.max()
+        rewards = rewards if mask is None else jnp.where(mask, rewards, -jnp.inf)
+        return *mean_reward(shares(p) if normalize else p, rewards), moves.max(), mask
+
+    def at_each_state(function: Any) -> Any:
+        if not callable(function):
+            return function
+        # Waiting, since the function may read NumPy arrays that the caller goes on to change.
+        points = state_grid.point(jnp.arange(state_grid.size))
+        return jax.block_until_ready(jax.vmap(function)(points))
 
     zero = jnp.int32(0)
     # What the functions close over becomes the model's data, so that JAX can transform it.
-    traced = jax.make_jaxpr(lambda s, a: outcomes(s, a)[:2])(zero, zero)
-    parameters = tuple(map(jnp.asarray, traced.consts))
+    traced = jax.make_jaxpr(outcomes)(zero, zero)
+    parameters = tuple(map(_copied, traced.consts))
     # From JAX 0.12 a program holds its constants. Traced again with them as arguments, it has none.
     opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
-    row = functools.partial(_evaluate, opened(parameters, zero, zero))
+    program = opened(parameters, zero, zero)
+    row, paid = (functools.partial(_evaluate, program, part) for part in (PROBABILITIES, REWARDS))
     P = Computed(parameters, None, row, shape, parameters[0].ndim if parameters else 0)
-    R, error, moves = jax.jit(lambda: over_pairs(summary, shape))()
+    R, error, moves, mask = jax.jit(lambda: over_pairs(summary, shape))()
     if is_concrete(moves):
         P = P.replace(longest_move=int(np.asarray(moves).max()))
-    ends = terminal and jax.vmap(terminal)(state_grid.point(jnp.arange(state_grid.size)))
-    return MDP(P, R, terminal=ends, reward_error=error)
+    return MDP(
+        P,
+        R,
+        mask=mask,
+        terminal=at_each_state(terminal),
+        terminal_value=at_each_state(terminal_value),
+        dead_ends=dead_ends,
+        normalize=normalize,
+        reward_error=error,
+        outcome_rewards=OutcomeRewards(function=paid) if len(events) > 1 else None,
+    )
 
 
-def _evaluate(program: Any, state: Array, action: Array, *parameters: Array) -> Any:
-    return tuple(jax.core.eval_jaxpr(program.jaxpr, program.consts, *parameters, state, action))
+def _copied(constant: Any) -> Array:
+    """Even a JAX array may be a view of the caller's, if a function made it from NumPy's."""
+    return as_owned(np.asarray(constant) if is_concrete(constant) else constant)
+
+
+def _evaluate(program: Any, part: int, state: Array, action: Array, *parameters: Array) -> Any:
+    """The next states of a pair, with their probabilities or their rewards."""
+    results = jax.core.eval_jaxpr(program.jaxpr, program.consts, *parameters, state, action)
+    return results[0], results[part]
 
 
 def _grid(shape: int | tuple[int, ...], name: str) -> Grid:

@@ -1,6 +1,7 @@
 """The MDP that users build."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +12,20 @@ import scipy.sparse
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.core.inputs import MAX_BYTES, refuse_oversize
+from jaxdp.core.inputs import MAX_BYTES, refuse_oversize, switch
 from jaxdp.core.status import enforce
-from jaxdp.core.tree import Tree, is_concrete
-from jaxdp.model.arguments import model_fields, wrapped
-from jaxdp.model.band import Band, find_band
+from jaxdp.core.tree import Tree, is_concrete, static
+from jaxdp.model.arguments import as_transitions, for_members, model_fields, wrapped
 from jaxdp.model.checked import Model
 from jaxdp.model.computed import Computed, over_pairs
 from jaxdp.model.dense import Dense
+from jaxdp.model.masks import Mask
+from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.transitions import Transitions
 
 AS_THEY_ARE = "solvers take sparse, exogenous and function models as they are"
+KEPT = "terminal", "terminal_value", "start", "dead_ends", "normalize"  # whatever P and R become
 
 
 class MDP(Tree):
@@ -31,11 +34,16 @@ class MDP(Tree):
     Args:
         P: `P[s, a, s']`, or a `Sparse` or `Exogenous` in its place. Leading axes are batch axes.
         R: Rewards `R[s, a]`, which are maximised; -inf forbids an action. One model may also
-            have `R[s]`, or with a dense P, `R[s, a, s']`.
+            have `R[s]`, or with a dense P, `R[s, a, s']`; `.R` is then their mean.
         mask: Bool `[S, A]`; false forbids an action. It is folded into `.R`, as -inf.
-        terminal: Bool `[S]`, or state numbers. These states are worth 0, whatever their rows say.
+        terminal: Bool `[S]`, or state numbers. The episode ends there, whatever their rows say.
+        terminal_value: What terminal states are worth, a number or `[S]`; 0 by default.
+        dead_ends: Allow states with no action. They are worth -inf while steps remain, and so
+            are the states that can't avoid them.
+        normalize: Divide each row of P by its total: for counts, or rounded figures.
         start: A start distribution `[S]`, kept for the caller's use.
         reward_error: For rewards that were computed: their error `[S, A]`, in units of roundoff.
+        outcome_rewards: For importers: the rewards of which R is the mean.
 
     One concrete model is checked here, and a fault raises `ValueError`. A batch or a traced model
     is checked when it is solved, and a fault fails that member alone.
@@ -46,6 +54,11 @@ class MDP(Tree):
     terminal: Array | None = None
     start: Array | None = None
     reward_error: Array | None = None
+    terminal_value: Array | None = None
+    given_mask: Mask | None = None
+    outcome_rewards: OutcomeRewards | None = None
+    dead_ends: bool = static(default=False)
+    normalize: bool = static(default=False)
 
     def __init__(
         self,
@@ -54,11 +67,29 @@ class MDP(Tree):
         *,
         mask: ArrayLike | None = None,
         terminal: ArrayLike | Sequence[int] | None = None,
+        terminal_value: ArrayLike | None = None,
+        dead_ends: bool = False,
+        normalize: bool = False,
         start: ArrayLike | None = None,
         reward_error: Array | None = None,
+        outcome_rewards: OutcomeRewards | None = None,
+        _replaces: Array | None = None,  # the rewards of the model whose `replace` is calling
     ) -> None:
+        dead_ends, normalize = switch(dead_ends, "dead_ends"), switch(normalize, "normalize")
         with jax.ensure_compile_time_eval():
-            vars(self).update(model_fields(P, R, mask, terminal, start, reward_error))
+            fields = model_fields(
+                P,
+                R,
+                mask=mask,
+                terminal=terminal,
+                terminal_value=terminal_value,
+                start=start,
+                reward_error=reward_error,
+                outcome_rewards=outcome_rewards,
+                normalize=normalize,
+                replaces=_replaces,
+            )
+        vars(self).update(fields, dead_ends=dead_ends, normalize=normalize)
         if self.R.ndim == 2 and is_concrete(self):
             with jax.core.eval_context():  # now, even inside a caller's jit
                 self._check_now()
@@ -90,7 +121,9 @@ class MDP(Tree):
                 "this MDP is sharded over explicit mesh axes; use jaxdp.split_states(mdp, mesh), "
                 "or a mesh with axis_types=jax.sharding.AxisType.Auto"
             )
-        return Model.audited(wrapped(self.P), self.R, self.terminal, self.reward_error)
+        ends, x = self.terminal, self.terminal_value
+        x = None if x is None or ends is None else jnp.where(ends, x, 0)
+        return Model(wrapped(self.P), self.R, ends, self.reward_error, x, self.dead_ends).audited()
 
     @property
     def num_states(self) -> int:
@@ -107,28 +140,69 @@ class MDP(Tree):
         """Which actions are allowed, `[S, A]`."""
         return ~jnp.isneginf(self.R)
 
+    @property
+    def explicit_mask(self) -> Array | None:
+        """The `mask` that the model was given, if any: no new rewards allow what it forbids."""
+        if self.given_mask is None:
+            return None
+        with jax.ensure_compile_time_eval():
+            return self.mask if self.given_mask.table is None else self.given_mask.table
+
     def replace(self, **changes: Any) -> "MDP":
         """A new model, with some of the constructor's arguments changed.
 
-        New rewards keep the forbidden actions forbidden, unless there is a new P or mask too.
+        New rewards keep the forbidden actions forbidden, unless there is a new P or mask too. If
+        they have -inf entries of their own, only an explicit `mask` still forbids more.
+        A new P that lists the same outcomes keeps their rewards, and `.R` is their new mean.
         """
-        fields = {"P": self.P, "R": self.R, "terminal": self.terminal, "start": self.start}
+        fields = {name: getattr(self, name) for name in KEPT}
+        fields["P"], mask = wrapped(self.P), self.explicit_mask
         if "R" not in changes:
-            fields["reward_error"] = self.reward_error
-        elif "P" not in changes:
-            fields["mask"] = self.mask
+            if "P" in changes:
+                with jax.ensure_compile_time_eval():
+                    normalize = (fields | changes)["normalize"]
+                    changes["P"] = as_transitions(changes["P"], "P", normalize)
+            R, error, outcomes = self.rewards_under(changes.get("P"))
+            fields |= {"R": R, "reward_error": error, "outcome_rewards": outcomes, "mask": mask}
+        elif not changes.keys() & {"P", "mask"}:
+            fields |= {"mask": mask, "_replaces": self.R}
         return MDP(**(fields | changes))
+
+    def rewards_under(self, P: Transitions | None) -> tuple[Array, Any, OutcomeRewards | None]:
+        """R, its error and the rewards of outcomes, under other transitions, if any.
+
+        Those may have a leading axis of time.
+        """
+        outcomes, old = self.outcome_rewards, wrapped(self.P)
+        if P is None or outcomes is None:
+            return self.R, self.reward_error, outcomes
+        if not outcomes.fit(old, P):
+            warnings.warn(
+                "the new transitions don't list the model's outcomes, so each action keeps only "
+                "its mean reward under the old ones; give rewards too, to say what they should be",
+                stacklevel=3,
+            )
+            return self.R, self.reward_error, None
+        members = self.R.ndim - 2
+        means = functools.partial(for_members(OutcomeRewards.means, members), outcomes, old, self.R)
+        R, error = for_members(means, len(P.layout()[0]) - members)(P.astype(self.R.dtype))
+        return R, error, outcomes
 
     def to_sparse(self, max_bytes: int = MAX_BYTES) -> "MDP":
         """The same model with its transitions tabulated as `Sparse`."""
         if isinstance(self.P, Sparse):
             return self
-        P = self.model().stored
+        P, outcomes = self.model().stored, self.outcome_rewards
+        if outcomes and outcomes.source:
+            return self.stored_as(outcomes.source, outcomes.replace(source=None))
         if isinstance(P, Dense) and is_concrete(P):
-            return self.replace(P=scipy.sparse.csr_array(np.asarray(P.P).reshape(-1, P.width)))
+            sparse = Sparse.from_scipy(scipy.sparse.csr_array(np.asarray(P.P).reshape(-1, P.width)))
+            return self.stored_as(sparse, outcomes and outcomes.gathered(sparse))
         shape = self.num_states, self.num_actions, P.width
-        refuse_oversize("a sparse P", shape, self.R.dtype.itemsize + 4, AS_THEY_ARE, max_bytes)
-        return self.replace(P=Sparse(*_tabulated(P, shape, dense=False)))
+        itemsize = self.R.dtype.itemsize * (2 if outcomes else 1) + 4
+        refuse_oversize("a sparse P", shape, itemsize, AS_THEY_ARE, max_bytes)
+        sparse = Sparse(*tabulated(P, shape, dense=False))
+        return self.stored_as(sparse, outcomes and outcomes.tabulated(P, shape))
 
     def to_dense(self, max_bytes: int = MAX_BYTES) -> "MDP":
         """The same model with its transitions as the array `P[s, a, s']`."""
@@ -136,7 +210,14 @@ class MDP(Tree):
             return self
         shape = self.num_states, self.num_actions, self.num_states
         refuse_oversize("a dense P", shape, self.R.dtype.itemsize, AS_THEY_ARE, max_bytes)
-        return self.replace(P=_tabulated(self.model().stored, shape, dense=True))
+        # Two outcomes with one next state may pay differently, so their list is kept.
+        listed = self.to_sparse(max_bytes) if self.outcome_rewards else self
+        outcomes = listed.outcome_rewards and listed.outcome_rewards.replace(source=listed.P)
+        return self.stored_as(tabulated(listed.model().stored, shape, dense=True), outcomes)
+
+    def stored_as(self, P: Any, outcome_rewards: OutcomeRewards | None) -> "MDP":
+        """The same model, given its transitions and the rewards of outcomes in another form."""
+        return Tree.replace(self, P=P, outcome_rewards=outcome_rewards).replace()
 
     def __repr__(self) -> str:
         if getattr(self.R, "ndim", 0) < 2:  # JAX also fills pytrees with placeholders
@@ -147,45 +228,14 @@ class MDP(Tree):
         ]
         parts += [f"batch {self.R.shape[:-2]}"] * (self.R.ndim > 2)
         parts += ["with terminal states"] * (self.terminal is not None)
+        parts += ["with dead ends"] * self.dead_ends
         return f"MDP({', '.join(parts)})"
 
 
-def stack(mdps: Sequence[MDP]) -> MDP:
-    """A batch of models of one kind and shape, for `jax.vmap`."""
-    mdps = list(mdps)
-    if not mdps:
-        raise ValueError("stack needs at least one model")
-    if len({mdp.P.outcomes for mdp in mdps if isinstance(mdp.P, Computed)}) > 1:
-        raise ValueError("to batch models from from_function, vmap the function that builds them")
-    if any(mdp.terminal is not None for mdp in mdps):
-        never = np.zeros(mdps[0].R.shape[:-1], bool)
-        mdps = [m.replace(terminal=never) if m.terminal is None else m for m in mdps]
-    if len({str(jax.tree.map(np.shape, m.P.band)) for m in mdps if isinstance(m.P, Sparse)}) > 1:
-        batch = stack([_with_band(m, None) for m in mdps])
-        return _with_band(
-            batch, find_band(batch.P.successors, batch.P.probabilities, batch.P.spill)
-        )
-    layouts = [(jax.tree.structure(m), [x.shape for x in jax.tree.leaves(m)]) for m in mdps]
-    for i, layout in enumerate(layouts):
-        if layout != layouts[0]:
-            raise ValueError(
-                f"model {i} is {mdps[i]!r} with arrays {layout[1]}, but model 0 is {mdps[0]!r} "
-                f"with {layouts[0][1]}; give them one kind and shape, padding with forbidden "
-                "actions, terminal states and successors of probability 0"
-            )
-    # On the host: XLA takes minutes to compile a concatenation of thousands of arrays.
-    join = (lambda xs: jnp.asarray(np.stack(xs))) if is_concrete(mdps) else jnp.stack
-    return jax.tree.map(lambda *leaves: join(leaves), *mdps)
-
-
-def _with_band(mdp: MDP, band: Band | None) -> MDP:
-    if not isinstance(mdp.P, Sparse):
-        return mdp
-    return Tree.replace(mdp, P=mdp.P.replace(band=band))
-
-
 @functools.partial(jax.jit, static_argnames=("shape", "dense"))
-def _tabulated(P: Transitions, shape: tuple[int, int, int], dense: bool) -> Any:
+def tabulated(P: Transitions, shape: tuple[int, int, int], dense: bool) -> Any:
+    """The array `P[s, a, s']`, or the next states and probabilities of every row."""
+
     def dense_row(state: Array, action: Array) -> Array:
         successors, p = P.row(state, action)
         return jnp.zeros(shape[0], p.dtype).at[successors].add(p, mode="drop")

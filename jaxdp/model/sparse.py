@@ -8,11 +8,20 @@ import scipy.sparse
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.core.inputs import as_floats, as_indices
+from jaxdp.core.inputs import as_indices, as_probabilities
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import Tree, static
 from jaxdp.model.band import Band, find_band
-from jaxdp.model.folds import Fold, Terms, audit_rows, finish, fold_last, fold_listed, weighted
+from jaxdp.model.folds import (
+    Fold,
+    Terms,
+    audit_rows,
+    divisor,
+    finish,
+    fold_last,
+    fold_listed,
+    weighted,
+)
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
 from jaxdp.xla.arrays import lookup, pick
@@ -31,6 +40,14 @@ class Spill(Tree):
     probabilities: Array
     most_pieces: int = static()
 
+    def on_device(self) -> "Spill":
+        """The same spill, from NumPy's arrays."""
+        s, a, onward = (
+            as_indices(x, "successors") for x in (self.states, self.actions, self.successors)
+        )
+        p = as_probabilities(self.probabilities, "probabilities")
+        return Spill(s, a, onward, p, self.most_pieces)
+
 
 class Sparse(Transitions):
     """In place of P: (s, a) leads to `successors[s, a, k]` with `probabilities[s, a, k]`.
@@ -48,7 +65,7 @@ class Sparse(Transitions):
     ) -> None:
         given = successors, probabilities  # inside `jit`, their copies are traced
         successors = as_indices(successors, "successors")
-        probabilities = as_floats(probabilities, "probabilities")
+        probabilities = as_probabilities(probabilities, "probabilities")
         if successors.ndim < 3 or successors.shape != probabilities.shape or not successors.size:
             raise ValueError(
                 "successors and probabilities must both have shape [S, A, K], not "
@@ -76,7 +93,8 @@ class Sparse(Transitions):
                 f"a matrix with {S} columns needs a multiple of {S} rows, one for each state and "
                 f"action, not {pairs}; for a list of some pairs use jaxdp.from_pairs"
             )
-        return _padded(rows, S, pairs // S)
+        (successors, probabilities), spill = laid_out(rows, S, pairs // S)
+        return cls(successors, probabilities, spill and spill.on_device())
 
     @property
     def width(self) -> int:
@@ -100,6 +118,14 @@ class Sparse(Transitions):
         total, *flags = (table.at[spill.states, spill.actions] for table in tables)
         more, *found = audit_rows(spill.successors, spill.probabilities, states)
         return [total.add(more), *(flag.max(x) for flag, x in zip(flags, found, strict=True))]
+
+    def normalized(self) -> Transitions:
+        totals, spill = self.probabilities.sum(-1, keepdims=True), self.spill
+        if spill:
+            pairs = spill.states, spill.actions
+            totals = totals.at[pairs].add(spill.probabilities.sum(-1, keepdims=True))
+            spill = spill.replace(probabilities=spill.probabilities / divisor(totals[pairs]))
+        return self.replace(probabilities=self.probabilities / divisor(totals), spill=spill)
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
         successors, p = self.successors, self.probabilities
@@ -189,14 +215,14 @@ class Lists(Transitions):
         return self._sparse.sole_successor()
 
 
-def _padded(rows: scipy.sparse.csr_array, S: int, A: int) -> Sparse:
-    """Pad the rows to the width that costs least, and spill what is longer."""
+def laid_out(rows: scipy.sparse.csr_array, S: int, A: int) -> tuple[list[Any], Spill | None]:
+    """On the host: pad the rows to the width that costs least, and spill what is longer."""
     lengths = np.diff(rows.indptr)
     longer = S * A - np.bincount(lengths, minlength=2).cumsum()  # than each width
     spilled = longer[::-1].cumsum()[::-1] + longer * SPILL_WIDTH
     K = 1 + int((S * A * np.arange(len(longer)) + SPILL_COST * spilled)[1:].argmin())
 
-    def block(entries: Any, sizes: Any, width: int) -> list[np.ndarray]:
+    def block(entries: Any, sizes: Any, width: int) -> list[Any]:
         """The successors and probabilities of these entries, `sizes[i]` of them in row i."""
         columns = rows.indices[entries], rows.data[entries]
         if len(columns[0]) == len(sizes) * width:
@@ -211,12 +237,10 @@ def _padded(rows: scipy.sparse.csr_array, S: int, A: int) -> Sparse:
     if longer[K]:
         kept = np.arange(rows.nnz) < (rows.indptr[:-1] + np.int64(K)).repeat(lengths)
         pieces = -(-np.maximum(lengths - K, 0) // SPILL_WIDTH)
-        pair = np.repeat(np.arange(S * A), pieces)
+        pair: Any = np.repeat(np.arange(S * A), pieces)
         done = K + SPILL_WIDTH * (np.arange(len(pair)) - (pieces.cumsum() - pieces)[pair])
         sizes = np.minimum(lengths[pair] - done, SPILL_WIDTH)
         successors, probabilities = block(np.flatnonzero(~kept), sizes, SPILL_WIDTH)
-        s, a, onward = (as_indices(x, "successors") for x in (pair // A, pair % A, successors))
-        spill = Spill(s, a, onward, as_floats(probabilities, "probabilities"), int(pieces.max()))
+        spill = Spill(pair // A, pair % A, successors, probabilities, int(pieces.max()))
         kept, lengths = np.flatnonzero(kept), np.minimum(lengths, K)
-    successors, probabilities = block(kept, lengths, K)
-    return Sparse(successors.reshape(S, A, K), probabilities.reshape(S, A, K), spill)
+    return [x.reshape(S, A, K) for x in block(kept, lengths, K)], spill

@@ -36,6 +36,9 @@ class Split(Wrapper):
     def with_scale(self, scale: Array) -> Transitions:
         return self.replace(P=self.P.with_scale(self._padded(scale)))
 
+    def normalized(self) -> Transitions:
+        return self.replace(P=self.P.normalized())
+
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
         return [self._own(table) for table in self.P.fold(terms, self._padded(v), how)]
 

@@ -68,6 +68,10 @@ class Transitions(Tree):
         """The same transitions, keeping one over each row's total, if those are costly to find."""
         return self
 
+    def normalized(self) -> "Transitions":
+        """One model's rows divided by their totals, in the derivatives too."""
+        raise NotImplementedError
+
     def astype(self, dtype: Any) -> Self:
         """The same transitions in another precision."""
         return jax.tree.map(lambda x: x.astype(dtype) if x.dtype.kind == "f" else x, self)

@@ -58,9 +58,8 @@ class Parameters(Tree):
         # Beside a float64 model, a float32 gamma is taken as it is.
         error = jnp.where(self.was_rounded & (delta > 0), dtype.type(roundoff(dtype) / 2), 0)
         discount, select = Discount(gamma, delta, error), selection(temperature, policy)
-        return BellmanOperator(
-            model.P, model.R, discount, select, Expectation(), model.reward_error
-        )
+        R, reward_error = model.rewards_at(gamma)
+        return BellmanOperator(model.P, R, discount, select, Expectation(), reward_error)
 
     def checks(self) -> list[Check]:
         """The rules for both numbers."""

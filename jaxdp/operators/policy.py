@@ -54,7 +54,8 @@ def effective(policy: Array, model: Model) -> Array:
     """The policy, in the model's precision, and with the one action that terminal states have."""
     if policy.ndim == 2:
         policy = policy.astype(model.rewards.dtype)
-    return policy if model.terminal is None else resting(policy, model.R, model.terminal)
+    idle = model.idle
+    return policy if idle is None else resting(policy, model.R, idle)
 
 
 def resting(policy: Array, R: Array, ends: Array) -> Array:

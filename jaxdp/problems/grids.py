@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from numpy.typing import NDArray
 
 from jaxdp.model.mdp import MDP
+from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.sparse import Sparse
 from jaxdp.problems.parameters import numpy_promotion, probability, real
 
@@ -71,6 +72,7 @@ def gridworld(
         Sparse(successors, np.ones(successors.shape) * p),
         (rewards[:, outcomes] * p).sum(-1),
         terminal=are("GH#") if are("GH#").any() else None,
+        outcome_rewards=OutcomeRewards.of(rewards[:, outcomes]) if len(p) > 1 else None,
         start=are("S") / are("S").sum() if are("S").any() else None,
     )
 

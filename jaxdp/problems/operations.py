@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxdp.core.inputs import count
 from jaxdp.model.function import from_function
 from jaxdp.model.mdp import MDP
+from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.sparse import Sparse
 from jaxdp.problems.parameters import (
     Numbers,
@@ -44,14 +45,14 @@ def inventory(
     must_fit(capacity + 1, capacity + 1, len(demand))
     units = np.arange(capacity + 1, dtype=np.int32)
     sold = np.minimum(units[:, None], np.arange(len(demand), dtype=np.int32))
-    takings = real(price, "price") * (sold * demand).sum(1)
-    takings -= real(holding_cost, "holding_cost") * units
+    takings = real(price, "price") * sold - real(holding_cost, "holding_cost") * units[:, None]
     outlay = real(fixed_cost, "fixed_cost") * (units > 0) + real(unit_cost, "unit_cost") * units
     wanted = units[:, None] + units
     held = np.minimum(wanted, capacity)
     successors = (units[:, None] - sold)[held]
     P = Sparse(successors, jnp.broadcast_to(demand, successors.shape))
-    return MDP(P, takings[held] - outlay, mask=wanted <= capacity)
+    R, paid = (takings * demand).sum(1)[held] - outlay, takings[held] - outlay[:, None]
+    return MDP(P, R, mask=wanted <= capacity, outcome_rewards=OutcomeRewards.of(paid))
 
 
 @numpy_promotion()
@@ -136,5 +137,6 @@ def queue(
     p = jnp.stack([down, leaves * arrival + (1 - leaves) * (1 - arrival), up], -1)
     successors = np.broadcast_to((present[..., None] + np.arange(-1, 2)).clip(0, capacity), p.shape)
     cost = effort + real(holding_cost, "holding_cost") * present
-    cost += real(rejection_cost, "rejection_cost") * up * (present == capacity)
-    return MDP(Sparse(successors, p), -cost)
+    rejection = real(rejection_cost, "rejection_cost") * (present == capacity)
+    paid = OutcomeRewards.of(-cost[..., None] - rejection[..., None] * np.array([0, 0, 1]))
+    return MDP(Sparse(successors, p), -cost - rejection * up, outcome_rewards=paid)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdp.core.inputs import refuse_oversize
+from jaxdp.core.inputs import is_rounded_zero, refuse_oversize
 from jaxdp.core.tree import is_concrete
 from jaxdp.model.checks import SUM_TOLERANCE
 
@@ -35,7 +35,11 @@ def positive(value: Numbers, name: str, ndim: int = 0) -> Any:
 
 def probability(value: Numbers, name: str, ndim: int = 0) -> Any:
     """Numbers from 0 to 1."""
-    return _checked(value, name, ndim, lambda x: (x >= 0) & (x <= 1), "a probability, from 0 to 1")
+
+    def rule(p: Any) -> Any:
+        return ((p >= 0) | is_rounded_zero(p)) & (p <= 1)
+
+    return _checked(value, name, ndim, rule, "a probability, from 0 to 1")
 
 
 def distribution(value: Numbers, name: str, ndim: int = 1) -> Any:

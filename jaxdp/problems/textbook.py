@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxdp.core.inputs import count
 from jaxdp.model.mdp import MDP
+from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.sparse import Sparse
 from jaxdp.problems.parameters import (
     Numbers,
@@ -36,8 +37,8 @@ def gambler(goal: int = 100, *, win: ArrayLike = 0.4) -> MDP:
     successors = np.stack([capital + stake, capital - stake], -1).clip(0, goal)
     p = np.broadcast_to([0, 1], successors.shape) + win * np.array([1, -1])
     allowed = (stake >= 1) & (stake <= np.minimum(capital, goal - capital))
-    R = win * (capital + stake == goal)
-    return MDP(Sparse(successors, p), R, mask=allowed, terminal=[0, goal])
+    R, paid = win * (capital + stake == goal), OutcomeRewards.of(successors == goal)
+    return MDP(Sparse(successors, p), R, mask=allowed, terminal=[0, goal], outcome_rewards=paid)
 
 
 @numpy_promotion()

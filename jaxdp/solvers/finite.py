@@ -43,8 +43,10 @@ def backward_induction(
 
     Args:
         final_value: The value of ending in each state, 0 by default; -inf rules a state out.
+            A terminal state keeps its own worth.
         policy: Evaluate this policy instead: int `[S]` or `[T, S]`, float `[S, A]` or `[T, S, A]`.
-        rewards: `[T, S, A]`, in place of the model's; what the model forbids stays forbidden.
+        rewards: `[T, S, A]`, in place of the model's. If they have -inf entries they decide what
+            is allowed, within an explicit `mask`; if not, what is forbidden stays so.
         transitions: In place of the model's P, with a leading axis of T.
         first_only: Return step 0 alone, with no axis of time, and store no other step.
         keep_q: Also return `.q`, `[T, S, A]`. A temperature or `first_only` implies this.
@@ -61,6 +63,7 @@ def backward_induction(
     steps = 1 if first_only else stages.steps + 1
     refuse_oversize("the solution", (steps, S, 1 + A * keep_q), dtype.itemsize, "see first_only=")
     rules_out = final is not None and not (is_concrete(final) and _all_finite(final))
+    rules_out |= stages.model.dead_ends
     job = Induction(
         stages, parameters.replace(is_one=False), final, rules_out, bool(first_only), bool(keep_q)
     )
@@ -189,11 +192,11 @@ def _induct(job: Induction) -> Any:
     size = jnp.maximum(magnitude(jnp.append(sizes, 0)), jnp.maximum(-bottom, top))
     bound = magnitude(jnp.append(errors, 0)) + 2 * roundoff(dtype) * size
     bound, size = lax.stop_gradient((bound, size))
-    v = jax.vmap(model.ended)(value + level[:, None])
+    v = jax.vmap(lambda v: model.shown(model.ended(v)))(value + level[:, None])
     q = None if q is None else jax.vmap(model.ended_q)(q + level[:, None, None])
     if job.first_only:
         return *jax.tree.map(lambda x: x[0], ((v, q, mixed), actions)), bound, size
-    return (jnp.concatenate([v, final[None]]), q, mixed), actions, bound, size
+    return (jnp.concatenate([v, model.shown(final)[None]]), q, mixed), actions, bound, size
 
 
 def _discounted_tails(terms: Array, delta: Array, depth: int) -> Array:

@@ -72,6 +72,16 @@ def solve_average(
 
     `tol` and `error_bound` are about the gain, which must be the same from every state.
     """
+    if isinstance(mdp, MDP) and mdp.terminal_value is not None:
+        raise ValueError(
+            "terminal_value is paid once, so it has no part in the average reward; "
+            "use solve, or mdp.replace(terminal_value=None)"
+        )
+    if isinstance(mdp, MDP) and mdp.dead_ends:
+        raise ValueError(
+            "the average reward is one gain for all states, so no state may be a dead end; use "
+            "solve with gamma near 1, or build the model without the states that it finds are -inf"
+        )
     return _run(InexactPolicyIteration(), mdp, 1.0, options, policy=policy, criterion=Average())
 
 

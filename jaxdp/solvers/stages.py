@@ -1,6 +1,6 @@
 """A model and a policy that may change with time."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jaxdp.core.status import Check, first_failure, status_of
 from jaxdp.core.tree import Tree, static
 from jaxdp.model.arguments import as_transitions
 from jaxdp.model.checked import Model
-from jaxdp.model.checks import as_policy, policy_checks, reward_checks
+from jaxdp.model.checks import as_policy, policy_checks
+from jaxdp.model.masks import still_allowed
 from jaxdp.model.mdp import MDP
 from jaxdp.model.transitions import Transitions
 from jaxdp.operators.policy import effective
@@ -19,13 +20,20 @@ from jaxdp.solvers.arguments import model_of
 
 
 class Stages(Tree):
-    """`rewards` and `transitions`, if given, have a leading axis of time; `policy` may have one."""
+    """`rewards` and `transitions`, if given, have a leading axis of time; `policy` may have one.
+
+    Attributes:
+        allowed: The pairs that `rewards` may use.
+        stops: Whether the dead ends of each step count as terminal states.
+    """
 
     model: Model
     policy: Array | None
     rewards: Array | None
+    allowed: Array | None
     transitions: Transitions | None
     horizon: int | None = static()
+    stops: bool = static(default=False)
 
     @classmethod
     def of(
@@ -35,16 +43,46 @@ class Stages(Tree):
         policy: Any,
         rewards: Any = None,
         transitions: Any = None,
-    ) -> "Stages":
-        """From the user's arguments."""
-        model, T = model_of(mdp), horizon
+    ) -> Self:
+        """From the user's arguments. The mean rewards of outcomes follow the transitions."""
+        stages = cls._as_given(mdp, horizon, policy, rewards, transitions)
+        if stages.transitions is None or rewards is not None:
+            return stages
+        means, error, outcomes = mdp.rewards_under(stages.transitions)
+        if outcomes is None:
+            return stages
+        model = stages.model.replace(reward_error=_worst(error, means))
+        return stages.replace(model=model, rewards=means, allowed=mdp.mask)
+
+    @classmethod
+    def of_walk(
+        cls,
+        mdp: MDP,
+        horizon: int | None,
+        policy: Any,
+        rewards: Any = None,
+        transitions: Any = None,
+    ) -> Self:
+        """For following where a policy goes, not what it earns: it stops at a dead end."""
+        stages = cls._as_given(mdp, horizon, policy, rewards, transitions)
+        if rewards is None:
+            return stages.replace(model=stages.model.stopped())
+        return stages.replace(stops=True)
+
+    @classmethod
+    def _as_given(
+        cls, mdp: MDP, T: int | None, policy: Any, rewards: Any, transitions: Any
+    ) -> Self:
+        model, allowed = model_of(mdp), None
         (S, A), dtype = model.rewards.shape, model.rewards.dtype
         if rewards is not None:
             rewards = as_floats(rewards, "rewards").astype(dtype)
             if rewards.shape != (T, S, A):
                 raise ValueError(f"rewards must have shape {(T, S, A)}, not {rewards.shape}")
+            allowed = still_allowed(rewards, model.rewards, mdp.explicit_mask)
+            model = model.replace(reward_error=None)
         if transitions is not None:
-            transitions = as_transitions(transitions, "transitions")
+            transitions = as_transitions(transitions, "transitions", mdp.normalize)
             batch, *sizes = transitions.layout()
             if batch != (T,) or sizes not in ([S, A], [None, None]):
                 raise ValueError(
@@ -53,7 +91,7 @@ class Stages(Tree):
                 )
             transitions = transitions.astype(dtype)
         policy = None if policy is None else as_policy(policy, S, A, T)
-        return cls(model, policy, rewards, transitions, T)
+        return cls(model, policy, rewards, allowed, transitions, T)
 
     @property
     def steps(self) -> int:
@@ -69,13 +107,10 @@ class Stages(Tree):
 
     def _given(self, t: Array | int) -> tuple[Model, Array | None]:
         model = self.model
-        if self.rewards is not None:
-            model = model.replace(
-                rewards=jnp.where(model.rewards == -jnp.inf, -jnp.inf, self.rewards[t])
-            )
+        if self.rewards is not None and self.allowed is not None:
+            model = model.replace(rewards=jnp.where(self.allowed, self.rewards[t], -jnp.inf))
         if self.transitions is not None:
-            P = jax.tree.map(lambda x: x[t], self.transitions)
-            model = Model.audited(P, model.rewards, model.terminal, model.reward_error)
+            model = model.replace(stored=jax.tree.map(lambda x: x[t], self.transitions)).audited()
         if self.policy is not None and self.policy_varies:
             return model, self.policy[t]
         return model, self.policy
@@ -83,23 +118,21 @@ class Stages(Tree):
     def at(self, t: Array) -> tuple[Model, Array | None]:
         """The model and the policy of step t."""
         model, policy = self._given(t)
+        model = model.stopped() if self.stops else model
         return model, None if policy is None else effective(policy, model)
 
-    def _status_at(self, t: Array | int) -> Array:
-        model, policy = self._given(t)
-        return first_failure(model.status, status_of(self._step_checks(model, policy)))
-
-    def _step_checks(self, model: Model, policy: Array | None) -> list[Check]:
-        checks = [] if self.rewards is None else reward_checks(model.rewards, model.terminal)
-        return checks + (
-            [] if policy is None else policy_checks(policy, model.rewards, model.terminal)
-        )
-
     def _statuses(self) -> Array:
+        stages, audit = jax.lax.stop_gradient(self), None
+        if self.rewards is not None and self.transitions is None:  # they may allow other rows
+            audit = stages.model.stored.audit(len(self.model.rewards))
+
+        def status_at(t: Array | int) -> Array:
+            model, policy = stages._given(t)
+            status = model.status if audit is None else status_of(model.checks(audit))
+            return first_failure(status, status_of(_policy_checks(model, policy)))
+
         varies = self.policy_varies or self.rewards is not None or self.transitions is not None
-        if not varies:
-            return self._status_at(0)[None]
-        return jax.lax.map(jax.lax.stop_gradient(self)._status_at, jnp.arange(self.steps))
+        return jax.lax.map(status_at, jnp.arange(self.steps)) if varies else status_at(0)[None]
 
     def status(self) -> Array:
         """The outcome of the checks on every step."""
@@ -115,5 +148,15 @@ class Stages(Tree):
         prefix = f"at step {t}, " if len(statuses) > 1 else ""
         return [
             check._replace(describe=lambda *place, say=check.describe: prefix + say(*place))
-            for check in model.checks() + self._step_checks(model, policy)
+            for check in model.checks() + _policy_checks(model, policy)
         ]
+
+
+def _policy_checks(model: Model, policy: Array | None) -> list[Check]:
+    return [] if policy is None else policy_checks(policy, model.rewards, model.idle)
+
+
+@jax.jit
+def _worst(error: Array, rewards: Array) -> Array:
+    """The greatest error of each pair's reward, over the steps."""
+    return jax.lax.stop_gradient(jnp.where(jnp.isfinite(rewards), error, 0).max(0, initial=0))

@@ -20,7 +20,7 @@ from jaxdp.xla.reductions import best, first_true
 
 
 def q_values(mdp: MDP, v: ArrayLike, gamma: ArrayLike) -> Array:
-    """`R + gamma * P v`, `[S, A]`: -inf for forbidden actions, and 0 in terminal states."""
+    """`R + gamma * P v`, `[S, A]`: -inf if forbidden, and in a terminal state its worth."""
     return _step(mdp, v, Parameters.of(gamma, None), None)[0]
 
 
@@ -54,7 +54,7 @@ def _greedy(q: Array) -> Array:
 
 
 def _checks(model: Model, parameters: Parameters, policy: Array | None) -> list[Check]:
-    rules = [] if policy is None else policy_checks(policy, model.rewards, model.terminal)
+    rules = [] if policy is None else policy_checks(policy, model.rewards, model.idle)
     return parameters.checks() + rules
 
 
@@ -79,4 +79,4 @@ def _back_up(model: Model, v: Array, parameters: Parameters, policy: Array | Non
     value = operator.selection.choose(q).value
     status = first_failure(model.status, status_of(_checks(model, parameters, policy)))
     value = jnp.where(jnp.isnan(q).any(1), jnp.nan, value)
-    return *spoiled((model.ended_q(q), value), status == 0), status
+    return *spoiled((model.ended_q(q), model.shown(value)), status == 0), status

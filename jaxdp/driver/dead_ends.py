@@ -1,0 +1,44 @@
+"""Setting aside the states that can't avoid a dead end, so that the loop never meets -inf."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdp.driver.problem import Problem
+from jaxdp.graph.reachability import closed_part, may_enter
+from jaxdp.model.folds import normalised
+from jaxdp.operators.policy import as_probs, resting
+
+
+def without_dead_ends(problem: Problem) -> tuple[Problem, Array | None]:
+    """The problem in which doomed states are terminal and no action risks them; and those states.
+
+    With a policy, they are the states that it dooms.
+    """
+    model, policy = problem.model, problem.policy
+    if not model.dead_ends:
+        return problem, None
+    P, R = lax.stop_gradient((model.P, model.R))
+    allowed, looks_ahead = R != -jnp.inf, problem.parameters.gamma > 0
+
+    def risks(doomed: Array) -> Array:
+        return may_enter(P, doomed, R.dtype) & looks_ahead
+
+    def is_cornered(doomed: Array) -> Array:
+        if policy is None:
+            return (risks(doomed) | ~allowed).all(1)
+        return (risks(doomed) & (as_probs(policy, R) > 0)).any(1)
+
+    doomed = ~closed_part(is_cornered, allowed.any(1), jnp.bool_(True))
+    rewards = jnp.where(risks(doomed) & ~doomed[:, None], -jnp.inf, model.rewards)
+    terminal = doomed if model.terminal is None else doomed | model.terminal
+    model = model.replace(rewards=rewards, terminal=terminal, dead_ends=False)
+    problem = problem.replace(model=model)
+    if problem.settings.policy0 is not None:
+        problem = problem.with_settings(policy0=_safe(problem.settings.policy0, model.R))
+    return problem.in_effect(), doomed
+
+
+def _safe(policy: Array, R: Array) -> Array:
+    """The policy, without the actions that are now forbidden."""
+    kept = jnp.where(R == -jnp.inf, 0, as_probs(policy, R))
+    return resting(policy if policy.ndim == 1 else normalised(kept), R, ~(kept > 0).any(1))

@@ -1,0 +1,107 @@
+"""Many models as one."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.core.tree import Tree, is_concrete
+from jaxdp.model.arguments import for_members, wrapped
+from jaxdp.model.band import Band, find_band
+from jaxdp.model.computed import Computed
+from jaxdp.model.masks import Mask
+from jaxdp.model.mdp import MDP, tabulated
+from jaxdp.model.outcomes import OutcomeRewards
+from jaxdp.model.sparse import Sparse
+from jaxdp.model.transitions import Transitions
+
+
+def stack(mdps: Sequence[MDP]) -> MDP:
+    """A batch of models of one kind and shape, for `jax.vmap`."""
+    mdps = list(mdps)
+    if not mdps:
+        raise ValueError("stack needs at least one model")
+    if len({mdp.P.outcomes for mdp in mdps if isinstance(mdp.P, Computed)}) > 1:
+        raise ValueError("to batch models from from_function, vmap the function that builds them")
+    if len({str(jax.tree.map(np.shape, m.P.band)) for m in mdps if isinstance(m.P, Sparse)}) > 1:
+        batch = stack([_with_band(m, None) for m in mdps])
+        return _with_band(
+            batch, find_band(batch.P.successors, batch.P.probabilities, batch.P.spill)
+        )
+    mdps = _with_the_same_fields(mdps)
+    layouts = [_layout(m) for m in mdps]
+    for i, layout in enumerate(layouts):
+        if layout != layouts[0]:
+            raise ValueError(
+                f"model {i} is {mdps[i]!r} with arrays {layout[1]}, but model 0 is {mdps[0]!r} "
+                f"with {layouts[0][1]}; give them one kind and shape, padding with forbidden "
+                "actions, terminal states and successors of probability 0"
+            )
+    # On the host: XLA takes minutes to compile a concatenation of thousands of arrays.
+    join = (lambda xs: jnp.asarray(np.stack(xs))) if is_concrete(mdps) else jnp.stack
+    return jax.tree.map(lambda *leaves: join(leaves), *mdps)
+
+
+def _layout(tree: object) -> tuple[object, list[tuple[int, ...]]]:
+    return jax.tree.structure(tree), [x.shape for x in jax.tree.leaves(tree)]
+
+
+def _with_band(mdp: MDP, band: Band | None) -> MDP:
+    if not isinstance(mdp.P, Sparse):
+        return mdp
+    return Tree.replace(mdp, P=mdp.P.replace(band=band))
+
+
+def _with_the_same_fields(mdps: list[MDP]) -> list[MDP]:
+    """The models, each with whatever options the others have, set so as to change nothing."""
+
+    def differ(name: str) -> bool:
+        first = _layout(getattr(mdps[0], name))
+        return any(_layout(getattr(m, name)) != first for m in mdps)
+
+    # These are for the stack alone, which drops what a model has cached.
+    def fill(name: str, blank: Callable[[MDP], Any]) -> list[MDP]:
+        return [
+            Tree.replace(m, **{name: blank(m)}) if getattr(m, name) is None else m for m in mdps
+        ]
+
+    if differ("terminal"):
+        mdps = fill("terminal", lambda m: np.zeros(m.R.shape[:-1], bool))
+    if differ("terminal_value"):
+        mdps = fill("terminal_value", lambda m: np.zeros(m.R.shape[:-1], m.R.dtype))
+    if differ("reward_error"):
+        mdps = fill("reward_error", lambda m: np.zeros(m.R.shape, m.R.dtype))
+    if differ("given_mask"):
+        mdps = fill("given_mask", lambda m: Mask(jnp.ones(m.R.shape, bool)))
+        mdps = [Tree.replace(m, given_mask=Mask(m.explicit_mask)) for m in mdps]
+    if differ("outcome_rewards"):
+        width = max(_lister(m).width for m in mdps)
+        mdps = [Tree.replace(m, outcome_rewards=_listed(m, width)) for m in mdps]
+    dead_ends, normalize = any(m.dead_ends for m in mdps), any(m.normalize for m in mdps)
+    return [Tree.replace(m, dead_ends=dead_ends, normalize=normalize) for m in mdps]
+
+
+def _lister(mdp: MDP) -> Transitions:
+    """The transitions that list the model's outcomes."""
+    return (mdp.outcome_rewards and mdp.outcome_rewards.source) or wrapped(mdp.P)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _listed(mdp: MDP, width: int) -> OutcomeRewards:
+    """The model's outcomes and their rewards, in a form that every model has."""
+
+    def one(mdp: MDP) -> OutcomeRewards:
+        P, outcomes = _lister(mdp), mdp.outcome_rewards
+        shape = mdp.num_states, mdp.num_actions, P.width
+        rewards = jnp.broadcast_to(mdp.R[..., None], shape)
+        tables = (
+            *tabulated(P, shape, False),
+            outcomes.tabulated(P, shape).values if outcomes else rewards,
+        )
+        successors, p, values = (jnp.pad(x, [(0, 0), (0, 0), (0, width - P.width)]) for x in tables)
+        return OutcomeRewards(values, source=Sparse(successors, p))
+
+    return for_members(one, mdp.R.ndim - 2)(mdp)
