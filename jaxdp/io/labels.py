@@ -45,8 +45,9 @@ def labels(mdp: MDP) -> Labels:
 def to_frame(mdp: MDP, solution: Solution, *, per_action: bool = False) -> Any:
     """A solution as a DataFrame of each state's value and action, under the table's labels.
 
-    Batch axes and time are outer levels of the index. A terminal state has no action.
-    `per_action=True` gives the q and the probability of every allowed action instead.
+    Batch axes and time are outer levels of the index. A terminal state has no action, nor has one
+    that can't avoid a dead end. `per_action=True` gives the q and the probability of every allowed
+    action instead.
     """
     pd, names = require("pandas"), labels(mdp)
     v, S = np.asarray(solution.v), len(names.states)
@@ -70,7 +71,8 @@ def to_frame(mdp: MDP, solution: Solution, *, per_action: bool = False) -> Any:
     v, policy = v[..., :S], np.asarray(solution.policy)[..., :S]
     if policy.shape != v.shape:  # nothing is chosen at the horizon
         policy = np.concatenate([policy, np.full_like(v[..., :1, :], -1, int)], axis=-2)
-    chosen = np.where(acts & (policy >= 0), names.choices[np.arange(S), policy], -1)
+    is_doomed = (v == -np.inf) & mdp.dead_ends
+    chosen = np.where(acts & (policy >= 0) & ~is_doomed, names.choices[np.arange(S), policy], -1)
     columns = {"value": v.ravel(), "action": actions.take(chosen.ravel(), allow_fill=True)}
     if solution.gain is not None:
         columns["gain"] = np.repeat(np.asarray(solution.gain), S)

@@ -13,7 +13,7 @@ from jaxdp.core.inputs import as_floats, as_owned, as_probabilities
 from jaxdp.core.tree import is_concrete
 from jaxdp.model.dense import Dense
 from jaxdp.model.exogenous import Exogenous
-from jaxdp.model.masks import Mask, still_allowed
+from jaxdp.model.masks import masked
 from jaxdp.model.outcomes import OutcomeRewards, mean_reward
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.transitions import Transitions
@@ -84,13 +84,9 @@ def model_fields(
             x if x.ndim else jnp.full(S, x), (*batch, S), 1, "terminal_value"
         )
     if R.ndim == 1:
-        R = R if terminal is None or terminal_value is not None else _without_prizes(R, terminal)
+        R = R if terminal is None or terminal_value is not None else without_prizes(R, terminal)
         R = jnp.broadcast_to(R[:, None], (S, A))
-    allowed = None if mask is None else as_mask(mask, R.shape)
-    if replaces is not None:
-        R = jnp.where(for_members(still_allowed, len(batch))(R, replaces, allowed), R, -jnp.inf)
-    elif allowed is not None:
-        R = jnp.where(allowed, R, -jnp.inf)
+    R, given_mask = masked(R, None if mask is None else as_mask(mask, R.shape), replaces)
     if start is not None:
         start = np.arange(S) == start if isinstance(start, int) and 0 <= start < S else start
         start = _broadcast(as_probabilities(start, "start"), (*batch, S), 1, "start")
@@ -105,7 +101,7 @@ def model_fields(
         start=start,
         reward_error=reward_error,
         terminal_value=terminal_value,
-        given_mask=None if allowed is None else Mask.of(allowed, R),
+        given_mask=given_mask,
         outcome_rewards=outcome_rewards,
     )
 
@@ -129,15 +125,17 @@ def _shape(P: Transitions, R: Array) -> tuple[int, ...]:
     return *batch, S, A
 
 
-def _without_prizes(R: Array, terminal: Array) -> Array:
+def without_prizes(R: Array, terminal: Any, worth: Array | float = 0.0) -> Array:
     """`R[s]`, unless it has a prize or a pit on a terminal state, where it would never be paid.
 
-    The reward that most other states have is neither: it is that of a plain step.
+    What the state is `worth` is neither, nor is the plain step's reward, which most states have.
     """
-    is_known = is_concrete(R, terminal)
+    is_known = is_concrete(R, terminal, worth)
     xp: Any = np if is_known else jnp
     rewards, ends = xp.asarray(R), xp.asarray(terminal)
-    unpaid = ends & (rewards != 0) & xp.isfinite(rewards)
+    unpaid = (
+        ends & (rewards != 0) & (rewards != xp.asarray(worth, rewards.dtype)) & xp.isfinite(rewards)
+    )
     like_the_first = rewards == rewards[unpaid.argmax()]
     is_plain = 2 * (like_the_first & ~ends).sum() > (~ends).sum()
     prizes = unpaid & ~(like_the_first & is_plain)

@@ -11,6 +11,7 @@ from jaxdp.core.tree import Tree, static
 from jaxdp.model.checks import reward_checks, row_checks, terminal_value_checks
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Absorbing
+from jaxdp.xla.calculus import with_derivative_of
 from jaxdp.xla.fusion import together
 from jaxdp.xla.reductions import anywhere
 
@@ -125,7 +126,7 @@ def _audit(model: Model) -> tuple[Any, Array, Array]:
 
 @jax.jit
 def _payoff(P: Transitions, x: Array) -> tuple[Array, Array]:
-    P, x = _opaque((P, jnp.where(jnp.isfinite(x), x, 0)))
+    P, x = _opaque((P, with_derivative_of(jnp.where(jnp.isfinite(x), x, 0), x)))
     # A dense row may be summed term by term; and the payoff may cancel the reward that it joins.
     roundoffs = P.error + 5 + (jnp.count_nonzero(x).astype(x.dtype) / 2 if P.is_dense else 0)
     return P.expect(x), lax.stop_gradient(roundoffs * P.expect(abs(x)))

@@ -1,5 +1,6 @@
 """A model from a step function and an event distribution."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.typing import ArrayLike
 
 from jaxdp.core.inputs import as_floats, as_owned, as_probabilities, refuse_oversize
@@ -135,8 +137,8 @@ def from_function(
 
     zero = jnp.int32(0)
     # What the functions close over becomes the model's data, so that JAX can transform it.
-    traced = jax.make_jaxpr(outcomes)(zero, zero)
-    parameters = tuple(map(_copied, traced.consts))
+    traced = _owning(jax.make_jaxpr(outcomes)(zero, zero))
+    parameters = tuple(traced.consts)
     # From JAX 0.12 a program holds its constants. Traced again with them as arguments, it has none.
     opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
     program = opened(parameters, zero, zero)
@@ -158,9 +160,26 @@ def from_function(
     )
 
 
+def _owning(part: Any) -> Any:
+    """A part of a program, with copies of the arrays in it: they may be views of the caller's."""
+    if isinstance(part, Literal):
+        return Literal(copy.deepcopy(part.val), part.aval)
+    if isinstance(part, ClosedJaxpr):
+        return ClosedJaxpr(_with_owning_steps(part.jaxpr), list(map(_copied, part.consts)))
+    return _with_owning_steps(part) if isinstance(part, Jaxpr) else part
+
+
 def _copied(constant: Any) -> Array:
-    """Even a JAX array may be a view of the caller's, if a function made it from NumPy's."""
-    return as_owned(np.asarray(constant) if is_concrete(constant) else constant)
+    is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
+    return as_owned(np.asarray(constant)) if is_concrete(constant) and not is_key else constant
+
+
+def _with_owning_steps(jaxpr: Any) -> Any:
+    def own(tree: Any) -> Any:
+        return jax.tree.map(_owning, tree)
+
+    steps = [x.replace(invars=own(x.invars), params=own(x.params)) for x in jaxpr.eqns]
+    return jaxpr.replace(eqns=steps, outvars=own(jaxpr.outvars))
 
 
 def _evaluate(program: Any, part: int, state: Array, action: Array, *parameters: Array) -> Any:

@@ -12,10 +12,10 @@ import scipy.sparse
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.core.inputs import MAX_BYTES, refuse_oversize, switch
+from jaxdp.core.inputs import MAX_BYTES, as_floats, refuse_oversize, switch
 from jaxdp.core.status import enforce
 from jaxdp.core.tree import Tree, is_concrete, static
-from jaxdp.model.arguments import as_transitions, for_members, model_fields, wrapped
+from jaxdp.model.arguments import as_transitions, for_members, model_fields, without_prizes, wrapped
 from jaxdp.model.checked import Model
 from jaxdp.model.computed import Computed, over_pairs
 from jaxdp.model.dense import Dense
@@ -166,6 +166,11 @@ class MDP(Tree):
             fields |= {"R": R, "reward_error": error, "outcome_rewards": outcomes, "mask": mask}
         elif not changes.keys() & {"P", "mask"}:
             fields |= {"mask": mask, "_replaces": self.R}
+        worth = None if changes.keys() & {"terminal", "terminal_value"} else self.terminal_value
+        if worth is not None and "R" in changes:
+            R = as_floats(changes["R"], "R")
+            if R.shape == (self.num_states,):  # a new prize must not give way to the old one
+                changes["R"] = without_prizes(R, self.terminal, worth)
         return MDP(**(fields | changes))
 
     def rewards_under(self, P: Transitions | None) -> tuple[Array, Any, OutcomeRewards | None]:
