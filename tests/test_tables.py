@@ -273,7 +273,11 @@ def random_batch(long_rows):
         v = q.max(-1)
 
     mdp = read(shuffled_table(P, rewards, rng).to_csv(index=False))
-    assert sum(leaf.size for leaf in jax.tree.leaves(mdp)) < P.size / 8
+    sizes = [
+        sum(x.size for x in jax.tree.leaves(part)) for part in (mdp, mdp.outcome_rewards, mdp.P)
+    ]
+    assert sizes[0] - sizes[1] < P.size / 8
+    assert sizes[1] <= sizes[2] / 2  # a reward for each probability
     return mdp, R, q
 
 
