@@ -258,6 +258,13 @@ def test_rewards_by_state_may_not_hide_a_prize():
             mdp.replace(R=2 * R)
 
 
+def test_a_wall_may_have_any_reward():
+    world, R = jaxdp.problems.gridworld(".#. ..G"), np.array([-1.0, 7, -1, -1, -2, -1])
+    assert_close(jax.jit(lambda R: world.replace(R=R).R)(R), world.replace(R=R).R)
+    with pytest.raises(ValueError, match=r"R\[5\] is 7"):
+        world.replace(R=np.where(world.terminal, 7, R))
+
+
 REFUSED = {
     "needs terminal states": lambda: MDP(FORK, np.zeros(3), terminal_value=1),
     r"terminal_value must have shape \(10,\)": lambda: build("dense", worth=[1, 2]),

@@ -15,6 +15,7 @@ from jaxdp.model.dense import Dense
 from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.masks import masked
 from jaxdp.model.outcomes import OutcomeRewards, mean_reward
+from jaxdp.model.prizes import without_prizes
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.transitions import Transitions
 
@@ -84,7 +85,8 @@ def model_fields(
             x if x.ndim else jnp.full(S, x), (*batch, S), 1, "terminal_value"
         )
     if R.ndim == 1:
-        R = R if terminal is None or terminal_value is not None else without_prizes(R, terminal)
+        if terminal is not None and terminal_value is None:
+            R = without_prizes(R, P, A, terminal)
         R = jnp.broadcast_to(R[:, None], (S, A))
     R, given_mask = masked(R, None if mask is None else as_mask(mask, R.shape), replaces)
     if start is not None:
@@ -123,32 +125,6 @@ def _shape(P: Transitions, R: Array) -> tuple[int, ...]:
     if isinstance(P, Exogenous):
         P.check_size(S, A)
     return *batch, S, A
-
-
-def without_prizes(R: Array, terminal: Any, worth: Array | float = 0.0) -> Array:
-    """`R[s]`, unless it has a prize or a pit on a terminal state, where it would never be paid.
-
-    What the state is `worth` is neither, nor is the plain step's reward, which most states have.
-    """
-    is_known = is_concrete(R, terminal, worth)
-    xp: Any = np if is_known else jnp
-    rewards, ends = xp.asarray(R), xp.asarray(terminal)
-    unpaid = (
-        ends & (rewards != 0) & (rewards != xp.asarray(worth, rewards.dtype)) & xp.isfinite(rewards)
-    )
-    like_the_first = rewards == rewards[unpaid.argmax()]
-    is_plain = 2 * (like_the_first & ~ends).sum() > (~ends).sum()
-    prizes = unpaid & ~(like_the_first & is_plain)
-    if not is_known:
-        return R + jnp.where(prizes.any(), jnp.nan, 0).astype(R.dtype)
-    if prizes.any():
-        s = prizes.argmax()
-        raise ValueError(
-            f"R[{s}] is {rewards[s]:.7g}, but state {s} is terminal, so that would never be paid; "
-            "pass terminal_value=R to make each terminal state worth its reward, or "
-            "terminal_value=0 if they are worth nothing"
-        )
-    return R
 
 
 def _check_dense_shape(shape: tuple[int, ...]) -> None:

@@ -15,12 +15,13 @@ from jax.typing import ArrayLike
 from jaxdp.core.inputs import MAX_BYTES, as_floats, refuse_oversize, switch
 from jaxdp.core.status import enforce
 from jaxdp.core.tree import Tree, is_concrete, static
-from jaxdp.model.arguments import as_transitions, for_members, model_fields, without_prizes, wrapped
+from jaxdp.model.arguments import as_transitions, for_members, model_fields, wrapped
 from jaxdp.model.checked import Model
 from jaxdp.model.computed import Computed, over_pairs
 from jaxdp.model.dense import Dense
 from jaxdp.model.masks import Mask
 from jaxdp.model.outcomes import OutcomeRewards
+from jaxdp.model.prizes import without_prizes
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.transitions import Transitions
 
@@ -166,12 +167,17 @@ class MDP(Tree):
             fields |= {"R": R, "reward_error": error, "outcome_rewards": outcomes, "mask": mask}
         elif not changes.keys() & {"P", "mask"}:
             fields |= {"mask": mask, "_replaces": self.R}
-        worth = None if changes.keys() & {"terminal", "terminal_value"} else self.terminal_value
-        if worth is not None and "R" in changes:
-            R = as_floats(changes["R"], "R")
-            if R.shape == (self.num_states,):  # a new prize must not give way to the old one
-                changes["R"] = without_prizes(R, self.terminal, worth)
+        if "R" in changes and not changes.keys() & {"P", "terminal", "terminal_value"}:
+            changes["R"] = self._without_new_prizes(changes["R"])
         return MDP(**(fields | changes))
+
+    def _without_new_prizes(self, R: Any) -> Any:
+        """New rewards, in which a prize must not give way to the old `terminal_value`."""
+        x = self.terminal_value
+        if x is None or x.ndim > 1 or (by_state := as_floats(R, "R")).shape != x.shape:
+            return R
+        P, by_state = wrapped(self.P), by_state.astype(x.dtype)
+        return without_prizes(by_state, P, self.num_actions, self.terminal, x)
 
     def rewards_under(self, P: Transitions | None) -> tuple[Array, Any, OutcomeRewards | None]:
         """R, its error and the rewards of outcomes, under other transitions, if any.
