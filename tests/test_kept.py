@@ -99,8 +99,9 @@ def test_a_probability_that_rounds_below_zero_is_zero(precision):
         MDP(Exogenous(rows[:, 0]), here),
         jaxdp.from_function(lambda s, a, event: (event, 0), 3, 1, np.arange(3), row),
         jaxdp.from_table(table | {"p": np.tile([0.8, 0.2, 1 - 0.8 - 0.2], 3)}),
-        jax.jit(MDP)(rows, here),
+        jax.jit(lambda p: MDP(Sparse(np.indices(p.shape)[2], p), here))(rows),
     ]
+    assert_close(jaxdp.bellman(jax.jit(MDP)(rows, here), 1, 1.0), np.ones(3), precision)
     for mdp in models:
         assert_close(jaxdp.bellman(mdp, v, 1.0), np.ones(3), precision)
     three = MDP(np.ones((1, 3, 1)), [[1, 1, 1e30]])

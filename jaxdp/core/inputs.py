@@ -12,7 +12,6 @@ from jax import Array, lax
 from jaxdp.core.tree import is_concrete
 
 MAX_BYTES = 16 << 30  # the largest table that is built on request
-NEGATIVE_EPSILONS = 16  # how far below 0 rounding may take a probability such as 1 - 0.8 - 0.2
 
 
 def as_floats(values: Any, name: str) -> Array:
@@ -37,7 +36,7 @@ def as_floats(values: Any, name: str) -> Array:
 
 def as_probabilities(values: Any, name: str) -> Array:
     """As `as_floats`, with 0 for what only rounding has made negative."""
-    if _is_on_host(values):
+    if is_on_host(values):
         with jax.ensure_compile_time_eval():
             p = as_floats(values, name)
         if not np.fmin.reduce(np.asarray(p), axis=None, initial=0) < 0:
@@ -50,14 +49,17 @@ def _without_rounding(p: Array) -> Array:
     return p - lax.stop_gradient(jnp.where(is_rounded_zero(p), p, 0))
 
 
+def least_probability(dtype: Any) -> float:
+    """How far below 0 rounding may take a probability such as 1 - 0.8 - 0.2."""
+    return -16 * float(np.finfo(jax.dtypes.canonicalize_dtype(dtype)).eps)
+
+
 def is_rounded_zero(p: Any) -> Any:
     """Which probabilities are negative, by no more than rounding explains."""
-    return (p < 0) & (
-        p >= -NEGATIVE_EPSILONS * np.finfo(jax.dtypes.canonicalize_dtype(p.dtype)).eps
-    )
+    return (p < 0) & (p >= least_probability(p.dtype))
 
 
-def _is_on_host(values: Any) -> bool:
+def is_on_host(values: Any) -> bool:
     """Whether NumPy can read the values for nothing."""
     if not is_concrete(values):
         return False

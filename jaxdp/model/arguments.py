@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
-from jaxdp.core.inputs import as_floats, as_owned, as_probabilities
+from jaxdp.core.inputs import as_floats, as_owned, as_probabilities, is_on_host
 from jaxdp.core.tree import is_concrete
 from jaxdp.model.dense import Dense
 from jaxdp.model.exogenous import Exogenous
@@ -26,7 +26,8 @@ def as_transitions(P: Any, name: str, normalize: bool = False) -> Transitions:
     if listed or scipy.sparse.issparse(P):
         P = Sparse.from_scipy(P)
     elif not isinstance(P, Transitions):
-        P = Dense(as_probabilities(P, name))
+        # Elsewhere, to clear rounded zeros would copy the whole of P; its audit lets them be.
+        P = Dense(as_probabilities(P, name) if is_on_host(P) else as_floats(P, name))
         _check_dense_shape(P.P.shape)
     return _normalized(P) if normalize else P
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.inputs import least_probability
 from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import static
 from jaxdp.model.folds import Fold, Terms, finish, fold_last, shares
@@ -32,7 +33,8 @@ class Dense(Transitions):
         return self.P.shape[:-3], self.P.shape[-3], self.P.shape[-2]
 
     def audit(self, states: int) -> list[Array]:
-        row_total, negatives = sums(self.P, (self.P < 0).astype(self.P.dtype))
+        is_negative = self.P < least_probability(self.P.dtype)
+        row_total, negatives = sums(self.P, is_negative.astype(self.P.dtype))
         return [row_total, negatives > 0, jnp.zeros(row_total.shape, bool)]
 
     def with_scale(self, scale: Array) -> Transitions:
