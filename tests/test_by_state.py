@@ -117,7 +117,7 @@ def test_thirty_orders_of_magnitude_with_a_temperature(precision):
 
 
 def test_an_action_that_leads_by_little_more_than_rounding_wins(precision):
-    """Two copies of a model pay alike, but for a last digit or two. State 0 chooses between them."""
+    """State 0 chooses between two copies of a model, which differ in a last digit or two."""
     rng, members, eps = np.random.default_rng(0), [], np.finfo(precision).eps
     for i in range(40):
         P, R = np.zeros((29, 2, 29)), np.zeros((29, 2))

@@ -151,12 +151,13 @@ def test_new_numbers_trace_nothing():
         assert solve(MDP(*random_mdp(seed)), gamma, tol=tol).converged
 
 
-@pytest.mark.parametrize("gamma", [0.9, 1.0])
+@pytest.mark.parametrize("gamma", [0.999, 1.0])
 def test_the_main_run_and_the_certificate_share_one_backup(gamma, monkeypatch):
     chex.clear_trace_counter()
-    counted = chex.assert_max_traces(BellmanOperator.backup.__wrapped__, 1)
+    backups = 1 + (gamma == 1)  # the last resort has its own
+    counted = chex.assert_max_traces(BellmanOperator.backup.__wrapped__, backups)
     monkeypatch.setattr(BellmanOperator, "backup", jax.jit(counted))
     # A shape that no other test has, so that nothing is cached.
     mdp = MDP(*random_mdp(0, 67, 5))
     program = jax.make_jaxpr(jax.vmap(lambda R: jaxdp.solve(mdp.replace(R=R), gamma)))
-    assert str(program(jnp.stack([mdp.R] * 2))).count("name=backup") == 1
+    assert str(program(jnp.stack([mdp.R] * 2))).count("name=backup") == backups

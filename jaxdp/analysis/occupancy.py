@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxdp.analysis.walk import Walk, reported, state_visits
 from jaxdp.core.inputs import count
+from jaxdp.core.rounding import Horizon
 from jaxdp.core.status import Status, first_failure, raise_for, status_if
 from jaxdp.graph.classes import recurrent_states
 from jaxdp.graph.episodes import absorbing
@@ -52,7 +53,10 @@ def occupancy(
         raise ValueError("per_step, rewards and transitions need a horizon")
     horizon = None if horizon is None else count(horizon, "horizon", 0)
     stages = Stages.of_walk(mdp, horizon, given(policy), rewards, transitions)
-    walk = Walk(stages, Parameters.of(gamma, None), as_start(start, mdp.num_states))
+    parameters = Parameters.of(gamma, None)
+    if horizon is None:
+        parameters = parameters.with_horizon(stages.model, Horizon.MODERATE)
+    walk = Walk(stages, parameters, as_start(start, mdp.num_states))
     visits, status = _occupancy(walk, bool(normalize), bool(per_step))
     raise_for(status, walk, lambda: stages.checks() + walk.checks(), visits.dtype)
     return visits

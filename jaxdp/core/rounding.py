@@ -1,5 +1,6 @@
 """The rounding model on which every error bound rests; docs/accuracy.md states it in words."""
 
+import enum
 import math
 
 import jax.numpy as jnp
@@ -49,3 +50,29 @@ def serial_error(terms: int) -> float:
 def default_tolerance(dtype: DTypeLike) -> float:
     """The error asked for by default, relative to the size of the answer."""
     return math.sqrt(jnp.finfo(dtype).eps)
+
+
+class Horizon(enum.IntEnum):
+    """How far rounding may add up, as known before anything runs. Only what that needs is compiled.
+
+    Attributes:
+        SHORT: A residual down to rounding is enough for the default tolerance, in every state.
+        MODERATE: It is enough in norm, as for a derivative.
+        LONG: The error has to be solved for.
+        ENDLESS: Rounding may outweigh the answer.
+    """
+
+    SHORT, MODERATE, LONG, ENDLESS = range(4)
+
+    @classmethod
+    def of(cls, delta: float, dtype: DTypeLike) -> "Horizon":
+        """For this 1 - gamma."""
+        info, u = jnp.finfo(dtype), roundoff(dtype)
+        # A value may come from as many horizons away as there are powers of e in the precision.
+        powers = math.log(info.max) - math.log(info.tiny)
+        spare = default_tolerance(dtype) / u * delta
+        if spare >= 1.5 * powers:
+            return cls.SHORT
+        if spare >= 5 * LENIENCY:
+            return cls.MODERATE
+        return cls.LONG if delta >= 100 * u else cls.ENDLESS

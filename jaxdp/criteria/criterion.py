@@ -69,11 +69,6 @@ class Criterion(Tree, Generic[Reduced]):
     often_needs_certificate: ClassVar[bool] = False
     """Whether a plain call does best to compile the certificate at once."""
 
-    @property
-    def has_long_horizon(self) -> bool:
-        """Whether rounding, summed over the horizon, may outweigh the answer."""
-        return True
-
     def operator(self, operator: BellmanOperator, policy: Array | None) -> BellmanOperator:
         """The operator whose fixed point is asked for: the model's, or that of a policy."""
         return operator if policy is None else operator.follow(policy)

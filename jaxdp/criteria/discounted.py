@@ -2,30 +2,15 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Status, status_if
-from jaxdp.core.tree import static
 from jaxdp.criteria.criterion import Criterion, ErrorBound
 from jaxdp.operators.bellman import Backup, BellmanOperator
-
-NEAR_ONE = 100  # roundoffs; a traced gamma is itself too uncertain from here on
 
 
 class Discounted(Criterion[BellmanOperator]):
     """E sum_t gamma^t r_t, for gamma < 1."""
-
-    is_near_one: bool = static(default=False)
-
-    @classmethod
-    def of(cls, delta: float | None, dtype: DTypeLike) -> "Discounted":
-        """For this 1 - gamma, if it is known before anything runs."""
-        return cls(delta is not None and delta < NEAR_ONE * roundoff(dtype))
-
-    @property
-    def has_long_horizon(self) -> bool:
-        return self.is_near_one
 
     def check(self, operator: BellmanOperator) -> Array:
         return status_if(operator.discount.is_one, Status.TRACED_GAMMA_ONE)

@@ -18,7 +18,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.rounding import LENIENCY, NEAR_ENOUGH, default_tolerance, least_size, roundoff
+from jaxdp.core.rounding import (
+    LENIENCY,
+    NEAR_ENOUGH,
+    Horizon,
+    default_tolerance,
+    least_size,
+    roundoff,
+)
 from jaxdp.core.status import Status, first_failure
 from jaxdp.criteria.criterion import WIDE, Criterion
 from jaxdp.driver.loop import Result, iterate
@@ -37,6 +44,7 @@ from jaxdp.xla.reductions import magnitude, magnitudes
 ATTEMPTS, POLISHES = 5, 4  # rounds, each of an upper and a lower run, to prove and to polish
 FAITHFUL_ATTEMPTS = 2  # that try the policy of an answer that is right state by state
 LEAST_ITERATIONS = 10**6  # that those are allowed: the caller's cap is for the main run
+LONGEST_ROW = 4096  # whose rounding, at worst, stays within the tolerance over a short horizon
 FIRST_AIM, LATER_AIM = 2 / 3, 1 / 16  # the part of the tolerance that they may use up
 THINNING = 1e-3  # of the margin per step, at first and each time that it proves too wide
 LEAST_MARGIN = 4  # rounding errors of a solution for the error, which must fit well within it
@@ -113,6 +121,9 @@ def run_and_certify(
 ) -> Result:
     """The main run, and as many more as its answer needs."""
     stopping = main.stopping
+    if _needs_no_certificate(operator):
+        result = iterate(criterion, method, main, monitor, jnp.bool_(True))
+        return _judged_leniently(criterion, operator, stopping, result)
 
     def is_unfinished(state: Certification) -> Array:
         answer, plan = state.answer, state.plan
@@ -159,8 +170,27 @@ def run_and_certify(
     answer, future = state.answer, state.last.future
     if future is not None:
         future = when(state.runs > 1, lambda _: operator.expect(answer.v.w), future)
-    tolerance = stopping.tolerance(_lenient_size(criterion, operator, answer))
-    return _judged(Result(answer, future, state.last.monitor), tolerance, LENIENCY)
+    result = Result(answer, future, state.last.monitor)
+    return _judged_leniently(criterion, operator, stopping, result)
+
+
+def _needs_no_certificate(operator: BellmanOperator) -> bool:
+    is_short = operator.discount.horizon is Horizon.SHORT
+    return is_short and operator.reward_error is None and operator.P.width <= LONGEST_ROW
+
+
+def _judged_leniently(
+    criterion: Criterion, operator: BellmanOperator, stopping: StoppingRule, result: Result
+) -> Result:
+    """Once nothing more can be done, the default tolerance stretches.
+
+    An answer may be 0 because its terms cancel, so they count too, and so does its entropy.
+    """
+    answer = result.answer
+    hidden = REWARD_SHARE * criterion.hidden_size(operator, answer.rule.policy)
+    entropy = ENTROPY_SHARE * operator.selection.error(operator.R.shape[1])
+    size = jnp.maximum(LENIENCY * answer.size, jnp.maximum(hidden, entropy))
+    return _judged(result, stopping.tolerance(size), LENIENCY)
 
 
 def _judged(result: Result, tolerance: Array, stretch: float) -> Result:
@@ -179,7 +209,9 @@ def _with_P(P: Any, run: Run) -> Run:
 
 
 def _near_enough(answer: Estimate, stopping: StoppingRule) -> Array:
-    return stopping.tolerance(NEAR_ENOUGH * answer.size)
+    """Without a common level w is up to twice as large, and so is the bound."""
+    stretch = jnp.where(answer.errors.per_step > 0, 2 * NEAR_ENOUGH, NEAR_ENOUGH)
+    return stopping.tolerance(stretch.astype(answer.size.dtype) * answer.size)
 
 
 def _base(operator: BellmanOperator, state: Certification) -> Values:
@@ -363,13 +395,3 @@ def _with_regret(operator: BellmanOperator, answer: Estimate, margin: Array) -> 
         operator.has_gain, operator.discount.longest_horizon, 2 * answer.error_bound / margin
     )
     return answer._replace(loss_bound=answer.loss_bound + operator.selection.regret(error) * steps)
-
-
-def _lenient_size(criterion: Criterion, operator: BellmanOperator, answer: Estimate) -> Array:
-    """What the default tolerance is relative to, once nothing more can be done.
-
-    An answer may be 0 because its terms cancel, so they count too, and so does its entropy.
-    """
-    hidden = REWARD_SHARE * criterion.hidden_size(operator, answer.rule.policy)
-    entropy = ENTROPY_SHARE * operator.selection.error(operator.R.shape[1])
-    return jnp.maximum(LENIENCY * answer.size, jnp.maximum(hidden, entropy))

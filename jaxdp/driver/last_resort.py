@@ -37,7 +37,7 @@ class Evaluation(NamedTuple):
 
 
 class Search(NamedTuple):
-    """`rule` is evaluated next. `upper` bounds the optimal values, once `stage` has passed BOUND."""
+    """`rule` is evaluated next. Once solved, `upper` bounds the optimal values."""
 
     stage: Array
     rule: DecisionRule

@@ -1,5 +1,6 @@
 """A plain call, outside any transformation: it can look at its result, and raise."""
 
+from jaxdp.core.rounding import Horizon
 from jaxdp.core.status import Status, enforce
 from jaxdp.core.tree import is_concrete
 from jaxdp.driver.problem import Problem
@@ -9,15 +10,17 @@ from jaxdp.methods.inexact import InexactPolicyIteration
 
 
 def solve_now(problem: Problem) -> Solution:
-    """The solution, or an error. The certificate is compiled only once an answer needs it."""
+    """The solution, or an error. What few answers need is compiled only once one does."""
     certifies = problem.criterion.often_needs_certificate
     lenient = problem.with_settings(strict=False)  # an error carries the last iterate
-    solution = solve(lenient.with_settings(certifies=certifies, eliminates=False))
+    first_try = lenient.replace(parameters=problem.parameters.replace(horizon=Horizon.LONG))
+    solution = solve(first_try.with_settings(certifies=certifies))
     if not is_concrete(solution.status):  # a caller's jit closed over every argument
         return solve(problem)
 
     status = Status(solution.status.item())
-    if status in (Status.PRECISION, Status.STALLED):
+    is_endless = problem.parameters.horizon is Horizon.ENDLESS
+    if status in (Status.PRECISION, Status.STALLED) and (not certifies or is_endless):
         certified = solve(_continued(lenient, solution))
         solution = certified.replace(iterations=solution.iterations, trace=solution.trace)
     elif status == Status.CONVERGED:
@@ -29,7 +32,8 @@ def solve_now(problem: Problem) -> Solution:
 
 def _continued(problem: Problem, solution: Solution) -> Problem:
     """The same problem, for the default method to take up from a solution."""
-    return problem.with_settings(
+    horizon = max(problem.parameters.horizon, Horizon.LONG)
+    return problem.replace(parameters=problem.parameters.replace(horizon=horizon)).with_settings(
         method=InexactPolicyIteration(),
         v0=solution.v,
         policy0=solution.policy if problem.policy is None else None,

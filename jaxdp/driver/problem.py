@@ -25,8 +25,7 @@ class Settings(Tree):
 
     Attributes:
         wants_iterate: Whether to return the last iterate itself, not an estimate made from it.
-        certifies, eliminates: Whether to compile the certificate, and the last resort. Without
-            them, an answer that needs them fails.
+        certifies: Whether to compile the certificate; without it, an answer that needs one fails.
     """
 
     method: Method
@@ -40,7 +39,6 @@ class Settings(Tree):
     trace: int = static()
     progress: bool = static()
     certifies: bool = static(default=True)
-    eliminates: bool = static(default=True)
 
     def main_run(
         self, criterion: Criterion, given: BellmanOperator, reduced: BellmanOperator, status: Array

@@ -3,6 +3,7 @@
 import jax
 from jax import Array, lax
 
+from jaxdp.core.rounding import Horizon
 from jaxdp.core.status import first_failure, status_of
 from jaxdp.criteria.criterion import Criterion
 from jaxdp.driver.certificate import run_alone, run_and_certify
@@ -48,7 +49,7 @@ def _search(
     monitor = Monitor.of(settings.trace, settings.progress, operator.R)
     carry_out = run_and_certify if settings.certifies else run_alone
     answer, future, monitor = carry_out(criterion, reduced, settings.method, run, monitor)
-    if settings.eliminates and criterion.has_long_horizon:
+    if operator.discount.horizon is Horizon.ENDLESS:
         answer, future = or_else_eliminate(criterion, reduced, run.stopping, answer, future)
 
     q = operator.q_at(answer.v, future)

@@ -37,7 +37,7 @@ def recurrent_states(chain: Transitions, size: int, needed: Array, dtype: Any) -
 
 
 def fates(chain: Transitions, recurrent: Array, needed: Array) -> Array:
-    """For each state, the one of `recurrent` that it is sure to reach; -1 if it may reach several."""
+    """The one of `recurrent` that each state is sure to reach; -1 where there are several."""
     states = jnp.arange(len(recurrent), dtype=jnp.int32)
 
     def spread(ends: Array) -> tuple[Array, Array]:

@@ -40,6 +40,11 @@ def _in_turn(solvers: Sequence[Solver], system: LinearSystem) -> list[tuple[Solv
     return costs[: [*is_sure, True].index(True) + 1]
 
 
+def _is_trivial(solver: DirectSolver, system: LinearSystem) -> bool:
+    """Whether nothing else is worth compiling."""
+    return (solver.cost(system) or 0) <= trivial_cost() and not solver.may_fail(system)
+
+
 def _first_finite(solvers: Sequence[Solver], solve: Callable[[Solver], Array]) -> Array:
     x = solve(solvers[0])
     if len(solvers) == 1:
@@ -65,7 +70,7 @@ def solve_approximately(
         return select(solved, new, old._replace(experience=learnt))
 
     is_wanted = request.target < jnp.inf
-    if system.size <= few_states():
+    if system.size <= few_states() or _is_trivial(solvers[0], system):
         one_sweep = system.from_sweeps(system.to_sweeps(b))
         otherwise = Correction(one_sweep, system.norm(b), jnp.bool_(False), experience)
         return when(is_wanted, lambda old: directly(old, system, b), otherwise)
@@ -73,9 +78,9 @@ def solve_approximately(
     if system.size <= SMALL_STATES:  # it is cheap to solve in full, one way or the other
         is_affordable, budget = is_wanted, jnp.int32(SMALL_BUDGET)
     else:
-        is_trivial = cost <= trivial_cost()
-        is_affordable = is_wanted & ((request.budget >= cost) | is_trivial)
-        skips = is_affordable & (experience.prefers_direct | is_trivial)
+        is_cheap = cost <= trivial_cost()
+        is_affordable = is_wanted & ((request.budget >= cost) | is_cheap)
+        skips = is_affordable & (experience.prefers_direct | is_cheap)
         budget = jnp.where(skips, 0, jnp.minimum(request.budget, cost))
         budget = jnp.where(experience.has_direct_failed, request.budget, budget)
         is_affordable, budget = together((is_affordable, budget))
@@ -94,6 +99,7 @@ class Eliminator:
         if len(self.costs) > 1 and not self.costs[0][0].suits_steps(system):
             del self.costs[0]  # it would seldom save what it takes to compile
         self.solvers = [solver for solver, _ in self.costs]
+        self.is_trivial = bool(self) and _is_trivial(self.solvers[0], system)
         self.depth = max((solver.depth(system) for solver in self.solvers), default=0)
         self.workspace = max((solver.workspace(system) for solver in self.solvers), default=0)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.rounding import roundoff
+from jaxdp.core.rounding import Horizon, roundoff
 from jaxdp.core.tree import Tree, static
 from jaxdp.graph.reachability import stays_put
 from jaxdp.model.transitions import Transitions
@@ -45,6 +45,7 @@ class LinearSystem(Tree):
     is_relative: bool = static(default=False)
     transposed: bool = static(default=False)
     may_deflate: bool = static(default=True)
+    horizon: Horizon = static(default=Horizon.LONG)
 
     @classmethod
     def absolute(

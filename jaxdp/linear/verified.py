@@ -12,15 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.rounding import LENIENCY, NEAR_ENOUGH, USUAL_ROUNDING, default_tolerance, roundoff
+from jaxdp.core.rounding import (
+    LENIENCY,
+    NEAR_ENOUGH,
+    USUAL_ROUNDING,
+    Horizon,
+    default_tolerance,
+    roundoff,
+)
 from jaxdp.linear.choice import Eliminator
-from jaxdp.linear.refinement import FIRST_BUDGET, Goal, refine, workspace
+from jaxdp.linear.refinement import FIRST_BUDGET, Goal, Refined, refine, workspace
 from jaxdp.linear.system import LinearSystem
 from jaxdp.xla.arrays import noise
 from jaxdp.xla.batching import in_chunks, when_seldom
 from jaxdp.xla.control import until_stable, varying
 from jaxdp.xla.reductions import anywhere
-from jaxdp.xla.thresholds import trivial_cost
 
 FEW_STATES = 128  # up to here, long-run shares are worth having right however small they are
 HIDDEN = 0.1  # of one state's share of a probe: no slow part of a chain can hide in less
@@ -40,32 +46,36 @@ def solve_verified(system: LinearSystem, b: Array, needed: Array, by_state: Arra
 
 @jax.jit
 def _solve(system: LinearSystem, b: Array, needed: Array, by_state: Array) -> Verified:
-    system, eliminator = system.compact().with_rare_moves(), Eliminator(system)
-    tolerance = default_tolerance(b.dtype)
-
-    def eliminate(_: Verified, system: LinearSystem, b: Array) -> Verified:
-        x = eliminator.solve(system, b)
-        is_short = eliminator.error(system.delta) <= LENIENCY * tolerance
-        return Verified(x, is_short & ~anywhere(~jnp.isfinite(x)))
+    system, goal = system.compact().with_rare_moves(), Goal(needed, by_state=by_state)
+    eliminator, tolerance = Eliminator(system), default_tolerance(b.dtype)
 
     def or_else_eliminate(found: Verified) -> Verified:
+        def eliminate(_: Verified, system: LinearSystem, b: Array) -> Verified:
+            x = eliminator.solve(system, b)
+            is_short = eliminator.error(system.delta) <= LENIENCY * tolerance
+            return Verified(x, is_short & ~anywhere(~jnp.isfinite(x)))
+
         is_needed = needed & ~found.is_accurate
         return when_seldom(is_needed, eliminate, found, system, b, workspace=eliminator.workspace)
 
-    goal = Goal(needed, by_state=by_state)
+    if eliminator.is_trivial or (system.is_relative and len(b) <= FEW_STATES):
+        return or_else_eliminate(Verified(b, jnp.bool_(False)))
+    if system.horizon <= Horizon.MODERATE:
+        found = refine(system, b, goal)
+        is_within = _discounted_bound(system, found) <= LENIENCY * tolerance * system.norm(found.x)
+        return Verified(found.x, found.is_acceptable & is_within)
     if not eliminator:
         return _iterate(system, b, goal, LENIENCY * tolerance, caution=1)
-    if eliminator.cost <= trivial_cost() or (system.is_relative and len(b) <= FEW_STATES):
-        found = or_else_eliminate(Verified(b, jnp.bool_(False)))
-        goal = goal._replace(is_needed=needed & ~found.is_accurate)
-        other = _iterate(system, b, goal, LENIENCY * tolerance, caution=1)
-        return Verified(
-            jnp.where(found.is_accurate, found.x, other.x), found.is_accurate | other.is_accurate
-        )
     goal = goal._replace(most_budget=max(2 * eliminator.cost, 4 * FIRST_BUDGET))
     # Rounding errors that all go one way add up to this much more than a probe's.
     caution = math.sqrt(len(b))
     return or_else_eliminate(_iterate(system, b, goal, NEAR_ENOUGH * tolerance, caution))
+
+
+def _discounted_bound(system: LinearSystem, found: Refined) -> Array:
+    """The error is at most the residual and its rounding, over 1 - gamma."""
+    rounding = USUAL_ROUNDING * roundoff(system.dtype) * found.size
+    return jnp.where(found.size > 0, (found.residual_norm + rounding) / system.delta, 0)
 
 
 def _iterate(
@@ -73,7 +83,7 @@ def _iterate(
 ) -> Verified:
     """Refine. Unless the discount bounds the error, a second solve, the probe, finds it.
 
-    The probe's right side is the residual with noise for its rounding, so its solution is the error.
+    The probe's right side is the residual, with noise for its rounding.
     """
     u = roundoff(b.dtype)
 
@@ -85,9 +95,8 @@ def _iterate(
         found = refine(system, right_side, own_goal)
 
         x = jnp.where(is_probe, x, found.x)
-        bound = (found.residual_norm + USUAL_ROUNDING * u * found.size) / system.delta
-        error = jnp.where(is_probe, system.norm(found.x), bound)
-        is_accurate = found.is_acceptable & ~(error > tolerance * system.norm(x))
+        error = jnp.where(is_probe, system.norm(found.x), _discounted_bound(system, found))
+        is_accurate = found.is_acceptable & (error <= tolerance * system.norm(x))
 
         rounding = jnp.where(system.moving, caution * USUAL_ROUNDING * u * noise(x), 0)
         terms = system.terms(x, b)  # a slow part may seem empty only because it is slow to fill

@@ -257,9 +257,9 @@ class BellmanOperator(Tree):
         damped = self.discount.damped(damping)
         may_deflate = self.has_gain & jnp.logical_not(self.is_by_state)
         gamma, delta, may_deflate = together((damped.gamma, damped.delta, may_deflate))
-        return LinearSystem.absolute(
-            self.chain(rule, w), len(w), gamma, delta, rule.stops, may_deflate
-        )
+        chain = self.chain(rule, w)
+        system = LinearSystem.absolute(chain, len(w), gamma, delta, rule.stops, may_deflate)
+        return system.replace(horizon=damped.horizon)
 
     # The common level
 

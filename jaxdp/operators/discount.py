@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.tree import Tree
+from jaxdp.core.rounding import Horizon
+from jaxdp.core.tree import Tree, static
 
 
 class Discount(Tree):
@@ -17,6 +18,7 @@ class Discount(Tree):
     gamma: Array
     delta: Array
     error: Array
+    horizon: Horizon = static(default=Horizon.LONG)
 
     @property
     def is_one(self) -> Array:

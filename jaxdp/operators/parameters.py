@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.inputs import number
-from jaxdp.core.rounding import roundoff
+from jaxdp.core.rounding import Horizon, roundoff
 from jaxdp.core.status import Check, Status
 from jaxdp.core.tree import Tree, static
 from jaxdp.model.checked import Model
@@ -32,6 +32,7 @@ class Parameters(Tree):
     was_rounded: Any
     temperature: Any
     is_one: bool = static(default=False)
+    horizon: Horizon = static(default=Horizon.LONG)
 
     @classmethod
     def of(cls, gamma: Any, temperature: Any) -> "Parameters":
@@ -48,6 +49,12 @@ class Parameters(Tree):
         """Whether to compile what gamma 1 needs. A traced gamma gets that with terminal states."""
         return self.is_one or (self.delta is None and model.terminal is not None)
 
+    def with_horizon(self, model: Model, least: Horizon = Horizon.SHORT) -> "Parameters":
+        """The same numbers, with what is known now of the horizon."""
+        if self.delta is None:  # so near 1 that it is endless, a traced gamma is too uncertain
+            return self.replace(horizon=Horizon.ENDLESS if self.may_be_one(model) else Horizon.LONG)
+        return self.replace(horizon=max(Horizon.of(self.delta, model.rewards.dtype), least))
+
     def operator(self, model: Model, policy: Array | None = None) -> BellmanOperator:
         """The model's Bellman operator, in its precision. It selects by `policy`, if any."""
         dtype, gamma = model.rewards.dtype, jnp.asarray(self.gamma, float)
@@ -57,7 +64,8 @@ class Parameters(Tree):
         )
         # Beside a float64 model, a float32 gamma is taken as it is.
         error = jnp.where(self.was_rounded & (delta > 0), dtype.type(roundoff(dtype) / 2), 0)
-        discount, select = Discount(gamma, delta, error), selection(temperature, policy)
+        discount = Discount(gamma, delta, error, self.horizon)
+        select = selection(temperature, policy)
         R, reward_error = model.rewards_at(gamma)
         return BellmanOperator(model.P, R, discount, select, Expectation(), reward_error)
 

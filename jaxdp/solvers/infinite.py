@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdp.core.inputs import count, flag, number, refuse_oversize
+from jaxdp.core.rounding import Horizon
 from jaxdp.core.tree import is_concrete
 from jaxdp.criteria.average import Average
 from jaxdp.criteria.criterion import Criterion
@@ -143,8 +144,10 @@ def _run(
     """Solve. A plain call raises on failure; a traced one reports it in the solution."""
     model, parameters = model_of(mdp), Parameters.of(gamma, options.get("temperature"))
     settings = _settings(method, model, policy0, options)
-    discounted = Discounted.of(parameters.delta, model.rewards.dtype)
-    criterion = criterion or (Total() if parameters.may_be_one(model) else discounted)
+    criterion = criterion or (Total() if parameters.may_be_one(model) else Discounted())
+    # However short the horizon, a tight tol or a stalled textbook method needs the certificate.
+    is_plain = not (settings.has_tol or method.is_textbook)
+    parameters = parameters.with_horizon(model, Horizon.SHORT if is_plain else Horizon.MODERATE)
     policy = None if policy is None else as_policy(policy, *model.rewards.shape)
     problem = Problem(model, parameters, criterion, policy, settings)
     return solve_now(problem) if is_concrete(problem) else driver.solve(problem)

@@ -26,5 +26,5 @@ def few_states() -> int:
 
 
 def trivial_cost() -> int:
-    """A direct solve that costs no more sweeps than this is made at once. A GPU's loops are slow."""
+    """A direct solve that costs up to this many sweeps is made at once. On a GPU none does."""
     return 16 if on_cpu() else 0
