@@ -132,7 +132,7 @@ def test_an_action_that_leads_by_little_more_than_rounding_wins(precision):
 
 @functools.cache
 def savings(aversion, least_income):
-    """A household that may be out of work, with all but nothing to eat; by plain value iteration."""
+    """A household that may have all but nothing to eat; solved by plain value iteration."""
     work, assets = np.array([[0.5, 0.5], [0.05, 0.95]]), np.linspace(1e-10, 20, 200)
     cash = np.add.outer(1.03 * assets, [least_income, 1]).ravel()
     eaten = np.subtract.outer(cash, assets)
@@ -222,3 +222,13 @@ def test_values_of_zero_are_exact_from_any_start(solver):
     v = SOLVERS[solver](MDP(P, R), 0.9, v0=np.arange(6.0) * 1e6).v
     np.testing.assert_allclose(v[:4], [0, 0, -5, 1e10], rtol=1e-5, atol=1e-35)
     assert Exact(P, R, 0.9).error(v) < 1e5
+
+
+def test_rewards_that_underflow_are_refused():
+    P = np.ones((1, 2, 1))
+    with pytest.raises(ValueError, match="underflows; scale them up"):
+        MDP(P, [[1e-40, 2e-40]])
+    scales = np.array([1e-40, 1e-30, 0], "float32")[:, None, None] * [[1, 2]]
+    found = jax.vmap(lambda R: jaxdp.solve(MDP(P, R), 0.9))(scales)
+    assert found.status.tolist() == [jaxdp.Status.BAD_REWARD, 0, 0]
+    np.testing.assert_allclose(found.v[1:, 0], [2e-29, 0], rtol=1e-5)

@@ -62,8 +62,9 @@ class Status(enum.IntEnum):
     )
     BAD_REWARD = (
         8,
-        "a reward is NaN or +inf, or R[s] has a prize or a pit on a terminal state, which needs "
-        "terminal_value=; rewards are finite, or -inf to forbid an action",
+        "a reward is NaN or +inf, all are so small that they underflow, or R[s] has a prize or a "
+        "pit on a terminal state, which needs terminal_value=; rewards are finite, or -inf to "
+        "forbid an action",
     )
     BAD_PROBABILITY = 9, "a transition probability is negative or NaN; correct P"
     BAD_SUCCESSOR = 10, "a next state is out of range; states are numbered from 0"

@@ -30,7 +30,7 @@ def solve(problem: Problem) -> Solution:
     status = first_failure(status, criterion.check(operator))
 
     # A progress bar follows a whole batch; otherwise `vmap` takes a chunk at a time.
-    search = _search if settings.progress else in_chunks(_search, operator.workspace, shares=True)
+    search = _search if settings.progress else in_chunks(_search, operator.workspace, rereads=True)
     outcome = search(*lax.stop_gradient((criterion, operator, settings, status)))
 
     root, rule, _ = outcome.fixed_point

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxdp.core.status import Check, status_of
 from jaxdp.core.tree import Tree, static
-from jaxdp.model.checks import reward_checks, row_checks, terminal_value_checks
+from jaxdp.model.checks import reward_checks, row_checks, terminal_value_checks, underflow_checks
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Absorbing
 from jaxdp.xla.calculus import with_derivative_of
@@ -105,7 +105,7 @@ class Model(Tree):
         audit = audit or jax.jit(lambda P: P.audit(len(R)))(P)
         rules = reward_checks(R, self.terminal, self.dead_ends)
         rules += row_checks(P, R, self.terminal, audit)
-        return rules if x is None else rules + terminal_value_checks(x)
+        return rules + (underflow_checks(R) if x is None else terminal_value_checks(x))
 
 
 def _opaque(tree: Any) -> Any:

@@ -4,15 +4,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.inputs import as_floats, as_indices, as_probabilities
-from jaxdp.core.rounding import mean_error, roundoff
+from jaxdp.core.rounding import default_tolerance, mean_error, roundoff, underflow
 from jaxdp.core.status import NO_ACTION_REMEDY, Check, Status
 from jaxdp.core.tree import is_concrete
 from jaxdp.model.transitions import Transitions
 from jaxdp.xla.arrays import pick
-from jaxdp.xla.reductions import sums
+from jaxdp.xla.reductions import any_of, sums
 
 SUM_TOLERANCE = 2e-5  # lets through probabilities that were written with six digits
 
@@ -45,6 +45,16 @@ def reward_checks(R: Array, terminal: Array | None, dead_ends: bool) -> list[Che
         ),
     ]
     return rules[:1] if dead_ends else rules
+
+
+def underflow_checks(R: Array) -> list[Check]:
+    """Rewards must not all be so small that XLA would flush them, or much of them, to 0."""
+    bits = f"int{8 * R.dtype.itemsize}"
+    least = np.array(underflow(R.dtype) / default_tolerance(R.dtype), R.dtype)
+    sizes = lax.bitcast_convert_type(jnp.where(R > -jnp.inf, R, 0), bits) & np.iinfo(bits).max
+    has_some, has_enough = any_of(sizes > 0, sizes >= least.view(bits))
+    message = f"every reward is below {least:.2g}, where this precision underflows; scale them up"
+    return [Check(Status.BAD_REWARD, has_some & ~has_enough, lambda: message)]
 
 
 def terminal_value_checks(values: Array) -> list[Check]:

@@ -118,7 +118,7 @@ def _solve(job: Induction) -> Solution:
 @jax.custom_jvp
 def _in_chunks(job: Induction) -> Any:
     R = job.stages.model.rewards
-    return in_chunks(_induct, 2 * R.size * R.dtype.itemsize, shares=True)(job)
+    return in_chunks(_induct, 2 * R.size * R.dtype.itemsize, rereads=True)(job)
 
 
 def _in_chunks_jvp(jobs: tuple[Induction], tangents: tuple[Induction]) -> Any:

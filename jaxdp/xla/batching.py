@@ -21,17 +21,17 @@ State = TypeVar("State")
 Flat = Callable[..., list[Array]]
 
 
-def in_chunks(function: Callable[..., Any], workspace: int, shares: bool = False) -> Any:
+def in_chunks(function: Callable[..., Any], workspace: int, rereads: bool = False) -> Any:
     """`function`, which `vmap` will apply to a chunk of members at a time.
 
-    A member needs `workspace` bytes beside its arguments. With `shares`, members gain from reading
-    their common arguments together, so a chunk may grow as large as those are.
+    A member needs `workspace` bytes beside its arguments. If the function `rereads` those, a
+    member's own count too; and a chunk may grow as large as the common ones, to share each read.
     """
 
     def call(*args: Any) -> Any:
         flat, structure = _traced(function, args)
         return jax.tree.unflatten(
-            structure, _chunked(flat, workspace, shares)(*jax.tree.leaves(args))
+            structure, _chunked(flat, workspace, rereads)(*jax.tree.leaves(args))
         )
 
     return call
@@ -43,15 +43,15 @@ def _traced(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Flat, 
     return jaxpr_as_fun(program), jax.tree.structure(result)
 
 
-def _chunked(function: Flat, workspace: int, shares: bool) -> Flat:
+def _chunked(function: Flat, workspace: int, rereads: bool) -> Flat:
     chunked = jax.custom_batching.custom_vmap(function)
 
     @chunked.def_vmap
     def rule(members: int, batched: list[bool], *args: Array) -> tuple[list[Array], list[bool]]:
         sizes = [x.size * x.dtype.itemsize for x in map(jax.typeof, args)]
         own = sum(size for size, is_own in zip(sizes, batched, strict=True) if is_own)
-        room = max(chunk_bytes(), shares * (sum(sizes) - own))
-        each = workspace + own // max(members, 1)
+        room = max(chunk_bytes(), rereads * (sum(sizes) - own))
+        each = max(workspace + rereads * own // max(members, 1), 1)
         count = -(-members // max(room // each, 1))
         size = -(-members // max(count, 1))
         at_once = jax.vmap(function, [0 if is_own else None for is_own in batched])
@@ -76,7 +76,7 @@ def _chunked(function: Flat, workspace: int, shares: bool) -> Flat:
             return list(map(join, lax.map(chunk, np.arange(count, dtype=np.int32) * size)))
 
         whole_batch = chunk_by_chunk if count > 1 else at_once
-        result = _chunked(whole_batch, workspace * max(size, 1), shares)(*args)
+        result = _chunked(whole_batch, workspace * max(size, 1), rereads)(*args)
         return result, [True] * len(result)
 
     return chunked
