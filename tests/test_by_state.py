@@ -232,3 +232,22 @@ def test_rewards_that_underflow_are_refused():
     found = jax.vmap(lambda R: jaxdp.solve(MDP(P, R), 0.9))(scales)
     assert found.status.tolist() == [jaxdp.Status.BAD_REWARD, 0, 0]
     np.testing.assert_allclose(found.v[1:, 0], [2e-29, 0], rtol=1e-5)
+
+
+def test_average_reward_beside_a_huge_penalty(precision):
+    """One state, which can be avoided, costs up to 1e30. The others are as if it weren't there."""
+    rng, members, tolerance = np.random.default_rng(0), [], np.finfo(precision).eps ** 0.5
+    for exponent in range(3, 31):
+        P, R = np.zeros((8, 3, 8)), rng.random((8, 3))
+        P[:, :2, :7], P[:, 2] = rng.dirichlet(np.ones(7), (8, 2)), rng.dirichlet(np.ones(8), 8)
+        P[:, 1], R[:, 1] = P[:, 0], R[:, 0] + rng.choice([-1e-4, 1e-4], 8)
+        R[7] = -(10.0**exponent)
+        members.append(("", P, R))
+    family = Family.of(members)
+    for sol, P, R in zip(each(jaxdp.solve_average, family.mdp()), family.P, family.R, strict=True):
+        policy = R[:7, :2].argmax(1)
+        matrix = np.column_stack([np.ones(7), (np.eye(7) - P[:7, 0, :7])[:, 1:]])
+        gain, *bias = np.linalg.solve(matrix, R[np.arange(7), policy])
+        assert sol.policy[:7].tolist() == policy.tolist()
+        np.testing.assert_allclose(sol.gain, gain, rtol=tolerance)
+        np.testing.assert_allclose(sol.v[1:7], bias, atol=tolerance)

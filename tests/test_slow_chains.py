@@ -298,3 +298,72 @@ def test_flow_that_a_change_sends_out_of_a_class_comes_back():
 
     for derivative in jax.jacfwd, jax.jacrev:
         np.testing.assert_allclose(derivative(shares)(0.0), [-0.25, -0.25, 0.5, 0], atol=1e-5)
+
+
+def two_wells(S, ridge, may_climb=True):
+    """A queue that falls below the ridge and rises beyond it, and its shares."""
+    s = np.arange(S)
+    up, down = np.where(s < ridge, 0.1, 0.4), np.where(s < ridge, 0.5, 0.3)
+    up[20] *= may_climb
+    with np.errstate(divide="ignore"):
+        logs = np.append(0, np.cumsum(np.log(up[:-1] / down[1:])))
+    successors = (s[:, None, None] + [1, -1, 0]).clip(0, S - 1)
+    weights = np.exp(logs - logs.max())
+    return Sparse(
+        successors, np.stack([up, down, 1 - up - down], -1)[:, None]
+    ), weights / weights.sum()
+
+
+def test_a_ridge_that_underflows_is_refused(precision):
+    P, exact = two_wells(600, 100)
+    if precision == "float64":
+        assert_near_in_total(shares_of(P), exact, precision)
+    else:
+        with pytest.raises(ConvergenceError, match="float64"):
+            shares_of(P)
+
+
+def test_a_well_that_is_never_entered_does_no_harm():
+    P, exact = two_wells(600, 100, may_climb=False)
+    assert_near_in_total(shares_of(P), exact, "float32")
+
+
+def test_a_slope_that_cancels_over_a_long_time_is_right_or_nan():
+    """Moves within two clusters vary, and those between them are rare."""
+    rng, same = np.random.default_rng(0), np.kron(np.eye(2), np.ones((5, 5)))
+    base, direction = rng.random((10, 10)) * same, rng.normal(size=(10, 10))
+
+    def chain(t, leak, xp):
+        weights = base * xp.exp(t * direction)
+        return weights / weights.sum(1, keepdims=True) * (1 - leak) + leak * (1 - same) / 5
+
+    def exact(t, leak):
+        return np.linalg.solve(np.eye(10) - chain(t, leak, np).T + 1, np.ones(10))
+
+    def shares(t, leak):
+        return jaxdp.stationary(MDP(chain(t, leak, jnp)[:, None], np.zeros(10)), np.zeros(10, int))
+
+    slope = jax.jit(jax.jacfwd(shares))
+    for leak in 10.0 ** -np.arange(1, 8):
+        found, truth = slope(0.0, leak), (exact(1e-3, leak) - exact(-1e-3, leak)) / 2e-3
+        if leak > 5e-4 or not np.isnan(found).all():
+            assert_near_in_total(found, truth, "float32", factor=10)
+
+
+def test_the_visits_to_a_state_that_all_others_lead_to():
+    """Its inflow is a sum of 300,000 terms."""
+    S, rng = 300_000, np.random.default_rng(0)
+    successors = rng.integers(1, S, size=(S, 1, 3)) * [0, 1, 1]
+    R = np.where(np.arange(S) == 7, 1e-6, 1)
+    mdp = MDP(Sparse(successors, np.tile([0.2, 0.4, 0.4], (S, 1, 1))), R)
+    visits = np.asarray(jaxdp.occupancy(mdp, np.zeros(S, int), 0.99, np.full(S, 1 / S)), float)
+    np.testing.assert_allclose([visits.sum(), visits[0, 0]], [100, 19.8], rtol=3.5e-4)
+
+
+def test_a_model_keeps_its_band_when_its_probabilities_are_replaced():
+    def change(mdp, _):
+        P = Sparse(mdp.P.successors, mdp.P.probabilities[..., ::-1])
+        return mdp.replace(P=P, R=-mdp.R), None
+
+    mdp = MDP(walk(100, 0.4), np.ones((100, 1)), mask=np.ones((100, 1), bool))
+    assert jax.lax.scan(change, mdp, length=2)[0].P.band.width == 1

@@ -62,7 +62,8 @@ def state_visits(chain: BellmanOperator, law: Array, stops: Array | None, ok: Ar
 
     They are the derivative of the start value in the rewards, so the derivative rule finds them.
     """
-    nothing, zero = jnp.zeros_like(chain.R), jnp.zeros((), chain.R.dtype)
+    # The barrier keeps XLA from computing on the zeros, slowly, as it compiles.
+    nothing, zero = lax.optimization_barrier(jnp.zeros_like(chain.R)), jnp.zeros((), chain.R.dtype)
     root = Root(nothing[:, 0], zero, zero, nothing)
     rule = DecisionRule(jnp.zeros(len(law), jnp.int32), stops)
 

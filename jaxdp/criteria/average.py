@@ -1,11 +1,13 @@
 """Average reward per step."""
 
+from typing import ClassVar
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.status import Status, status_if
-from jaxdp.criteria.criterion import Criterion, ErrorBound, FixedPoint, Root
+from jaxdp.criteria.criterion import Criterion, ErrorBound, FixedPoint, Root, centred
 from jaxdp.graph.reachability import closed_part, may_enter
 from jaxdp.linear.system import LinearSystem
 from jaxdp.model.checked import Model
@@ -16,6 +18,7 @@ from jaxdp.xla.control import when
 from jaxdp.xla.reductions import anywhere, extremes, rough_sums
 
 LINES = 0.1, 0.5, 0.9  # where, in the range of possible gains, to look for two that differ
+SAMPLE = 15  # states, whose median bias stands for the usual one
 
 
 class RelativeOperator(BellmanOperator):
@@ -24,6 +27,14 @@ class RelativeOperator(BellmanOperator):
     @property
     def has_gain(self) -> Array:
         return jnp.bool_(True)
+
+    def normalize(self, v: Values, last: Backup) -> Values:
+        """With the usual state's bias at 0, so that a huge penalty rounds no other away."""
+        sample = v.w[:: max(len(v.w) // SAMPLE, 1)]
+        return v._replace(w=v.w - jnp.sort(sample)[len(sample) // 2])
+
+    def without_level(self, last: Backup, v: Values, may_be_zero: Array) -> Values:
+        return self.normalize(v, last)
 
     def linear_system(
         self, rule: DecisionRule, w: Array, damping: Array | float = 0.0
@@ -35,16 +46,19 @@ class RelativeOperator(BellmanOperator):
 class Average(Criterion[BellmanOperator]):
     """lim (1 / n) E sum_{t < n} r_t, which must be the same from every state."""
 
+    is_one_number: ClassVar[bool] = True
+
     def operator(self, operator: BellmanOperator, policy: Array | None) -> BellmanOperator:
         return RelativeOperator(**vars(super().operator(operator, policy)))
 
     def bound(self, operator: BellmanOperator, backup: Backup) -> ErrorBound:
         """Odoni: the gain lies between the least and the greatest entry of T w - w."""
-        gain = backup.v.gain + backup.mid_residual
-        expected = backup.half_span + backup.rounding_error
+        gain, residual = centred(operator, backup)
+        expected = residual + backup.rounding_error
         proven = expected + operator.summation_error(backup.w_norm)
-        inf = jnp.full_like(gain, jnp.inf)  # nothing bounds the time over which the bias adds up
-        return ErrorBound(gain, proven, expected, backup.half_span, abs(gain), inf, inf)
+        # The bias has states of every size, and nothing bounds the time over which it adds up.
+        zero = jnp.zeros_like(gain)
+        return ErrorBound(gain, proven, expected, residual, abs(gain), zero, zero + jnp.inf)
 
     def diagnose(
         self,
@@ -87,9 +101,6 @@ class Average(Criterion[BellmanOperator]):
 
     def norms(self, operator: BellmanOperator, *values: Values) -> list[Array]:
         return [abs(v.gain) for v in values]
-
-    def least_size(self, operator: BellmanOperator, v: Values) -> Array:
-        return jnp.full_like(v.gain, jnp.inf)
 
     def hidden_size(self, operator: BellmanOperator, policy: Array) -> Array:
         """The usual reward, if the gain can be 0: a tiny chance of a reward is no such case."""

@@ -13,7 +13,7 @@ from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
 from jaxdp.operators.policy import DecisionRule
 from jaxdp.xla.arrays import pick
 from jaxdp.xla.fusion import together
-from jaxdp.xla.reductions import extremes, magnitudes, rough_sums
+from jaxdp.xla.reductions import magnitudes, rough_sums
 
 GUESSED_HORIZON = 1000.0  # stands for the length of an episode until the certificate measures it
 WIDE = 3  # values within this ratio of each other are judged together
@@ -27,8 +27,7 @@ class ErrorBound(NamedTuple):
         proven: Bounds the error of the answer; may be inf.
         expected: The part that more iterations can bring down, or a guess where nothing is proven.
         residual: The norm of the residual with this gain.
-        size, least_size: The greatest and the least magnitude in the answer; the second is inf
-            if the answer is one number.
+        size, least_size: The greatest and the least magnitude in the answer.
         horizon: A bound on the steps over which a residual adds up; inf if there is none.
     """
 
@@ -44,6 +43,18 @@ class ErrorBound(NamedTuple):
     def is_wide(self) -> Array:
         """Whether what suits the largest value may not do for the smallest."""
         return self.size >= WIDE * self.least_size
+
+
+def centred(operator: BellmanOperator, backup: Backup) -> tuple[Array, Array]:
+    """The gain that leaves the least residual, and that residual's norm.
+
+    State by state the gain stays as it is, unless it is sure to be off: the residuals of the
+    largest values would move it by their rounding.
+    """
+    least, greatest = backup.least_residual, backup.greatest_residual
+    is_off = abs(jnp.clip(0, least, greatest)) > backup.rounding_error
+    shift = jnp.where(operator.is_by_state & ~is_off, 0, backup.mid_residual)
+    return backup.v.gain + shift, jnp.maximum(greatest - shift, shift - least)
 
 
 class Root(NamedTuple):
@@ -68,6 +79,9 @@ class Criterion(Tree, Generic[Reduced]):
 
     often_needs_certificate: ClassVar[bool] = False
     """Whether a plain call does best to compile the certificate at once."""
+
+    is_one_number: ClassVar[bool] = False
+    """Whether the answer is, so that its bound says all, however small some states' values are."""
 
     def operator(self, operator: BellmanOperator, policy: Array | None) -> BellmanOperator:
         """The operator whose fixed point is asked for: the model's, or that of a policy."""
@@ -120,10 +134,6 @@ class Criterion(Tree, Generic[Reduced]):
         """The size of each as an answer."""
         levels = together([operator.discount.level(v.gain) for v in values])
         return magnitudes(*(v.w + level for v, level in zip(values, levels, strict=True)))
-
-    def least_size(self, operator: BellmanOperator, v: Values) -> Array:
-        """The least magnitude in an answer; 0 if it has both signs."""
-        return abs(jnp.clip(0, *extremes(v.w + operator.discount.level(v.gain))))
 
     def hidden_size(self, operator: BellmanOperator, policy: Array) -> Array:
         """The usual size of the terms that may cancel to an answer of about 0."""

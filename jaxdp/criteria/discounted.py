@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.status import Status, status_if
-from jaxdp.criteria.criterion import Criterion, ErrorBound
+from jaxdp.criteria.criterion import Criterion, ErrorBound, centred
 from jaxdp.operators.bellman import Backup, BellmanOperator
 
 
@@ -20,14 +20,8 @@ class Discounted(Criterion[BellmanOperator]):
 
 
 def macqueen(operator: BellmanOperator, backup: Backup) -> ErrorBound:
-    """v* - v lies between the least and the greatest residual, over 1 - gamma.
-
-    The estimate is their midpoint. State by state it is v itself, unless that is sure to be off.
-    """
-    least, greatest, discount = backup.least_residual, backup.greatest_residual, operator.discount
-    is_off = abs(jnp.clip(0, least, greatest)) > backup.rounding_error
-    shift = jnp.where(operator.is_by_state & ~is_off, 0, backup.mid_residual)
-    gain, residual = backup.v.gain + shift, jnp.maximum(greatest - shift, shift - least)
+    """v* - v lies between the least and the greatest residual, over 1 - gamma."""
+    (gain, residual), discount = centred(operator, backup), operator.discount
     low, high = (w + discount.level(gain) for w in (backup.least_w, backup.greatest_w))
     size, horizon = jnp.maximum(-low, high), discount.longest_horizon
 

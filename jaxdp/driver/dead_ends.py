@@ -10,9 +10,9 @@ from jaxdp.operators.policy import as_probs, resting
 
 
 def without_dead_ends(problem: Problem) -> tuple[Problem, Array | None]:
-    """The problem in which doomed states are terminal and no action risks them; and those states.
+    """The problem in which trapped states are terminal and no action risks them; and those states.
 
-    With a policy, they are the states that it dooms.
+    With a policy, they are the states that it traps.
     """
     model, policy = problem.model, problem.policy
     if not model.dead_ends:
@@ -20,22 +20,22 @@ def without_dead_ends(problem: Problem) -> tuple[Problem, Array | None]:
     P, R = lax.stop_gradient((model.P, model.R))
     allowed, looks_ahead = R != -jnp.inf, problem.parameters.gamma > 0
 
-    def risks(doomed: Array) -> Array:
-        return may_enter(P, doomed, R.dtype) & looks_ahead
+    def risks(trapped: Array) -> Array:
+        return may_enter(P, trapped, R.dtype) & looks_ahead
 
-    def is_cornered(doomed: Array) -> Array:
+    def is_cornered(trapped: Array) -> Array:
         if policy is None:
-            return (risks(doomed) | ~allowed).all(1)
-        return (risks(doomed) & (as_probs(policy, R) > 0)).any(1)
+            return (risks(trapped) | ~allowed).all(1)
+        return (risks(trapped) & (as_probs(policy, R) > 0)).any(1)
 
-    doomed = ~closed_part(is_cornered, allowed.any(1), jnp.bool_(True))
-    rewards = jnp.where(risks(doomed) & ~doomed[:, None], -jnp.inf, model.rewards)
-    terminal = doomed if model.terminal is None else doomed | model.terminal
+    trapped = ~closed_part(is_cornered, allowed.any(1), jnp.bool_(True))
+    rewards = jnp.where(risks(trapped) & ~trapped[:, None], -jnp.inf, model.rewards)
+    terminal = trapped if model.terminal is None else trapped | model.terminal
     model = model.replace(rewards=rewards, terminal=terminal, dead_ends=False)
     problem = problem.replace(model=model)
     if problem.settings.policy0 is not None:
         problem = problem.with_settings(policy0=_safe(problem.settings.policy0, model.R))
-    return problem.in_effect(), doomed
+    return problem.in_effect(), trapped
 
 
 def _safe(policy: Array, R: Array) -> Array:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.rounding import LENIENCY, default_tolerance, roundoff
+from jaxdp.core.rounding import LENIENCY, default_tolerance, least_size, roundoff
 from jaxdp.core.status import Status, is_among
 from jaxdp.criteria.criterion import Criterion
 from jaxdp.driver.run import Estimate
@@ -82,6 +82,9 @@ def _search(
 ) -> Search:
     """One policy at a time, through all the stages."""
     error, zero = eliminator.error(operator.discount.delta), jnp.zeros_like(old.v.gain)
+    anchor = jnp.argmin(abs(old.v.w)).astype(
+        jnp.int32
+    )  # a bias is best measured from a usual state
 
     def error_equation(v: Values) -> BellmanOperator:
         advantage, rounding = operator.advantages(v)
@@ -92,7 +95,7 @@ def _search(
         is_error, base = state.stage == BOUND, state.last.v
         equation = when(is_error, lambda _: error_equation(base), operator.replace(P=None))
         equation = equation.replace(P=operator.P)
-        found = _evaluate(equation, eliminator, state.rule)
+        found = _evaluate(equation, eliminator, state.rule, anchor)
         backup = equation.backup(found.v, jnp.bool_(False))
         improved = equation.greedy(backup, state.rule)
 
@@ -122,14 +125,16 @@ def _search(
     return until_stable(step, varying(start, old), jnp.bool_(True))
 
 
-def _evaluate(operator: BellmanOperator, eliminator: Eliminator, rule: DecisionRule) -> Evaluation:
+def _evaluate(
+    operator: BellmanOperator, eliminator: Eliminator, rule: DecisionRule, anchor: Array
+) -> Evaluation:
     rewards = operator.rewards(rule)
     sizes = abs(rewards)
     if operator.reward_error is not None:
         errors = jnp.broadcast_to(operator.reward_error, operator.R.shape)
         sizes += abs(operator.replace(R=errors).rewards(rule))
     system = operator.linear_system(rule, jnp.zeros_like(rewards))
-    system = system if system.is_relative else system.undeflated()
+    system = system.replace(anchor=anchor) if system.is_relative else system.undeflated()
     x = jax.vmap(lambda b: eliminator.solve(system, b))(jnp.stack([rewards, sizes]))
     v, size = (Values(operator.project(w), system.gain(w)) for w in x)
     return Evaluation(v, size, rule)
@@ -146,13 +151,15 @@ def _estimate(
     """The bound allows for the worst that rounding the model could do, which is seldom near."""
     (v, sizes, rule), discount = search.last, operator.discount
     gap = Values(*map(jnp.subtract, search.upper, v))
-    size, excess = criterion.norms(operator, sizes, gap)
+    least = least_size(v.w.dtype)
+    shares = Values(*(x / jnp.maximum(size, least) for x, size in zip(gap, sizes, strict=True)))
+    size, excess, relative_excess = criterion.norms(operator, sizes, gap, shares)
     steps = jnp.minimum(len(v.w), 2 * discount.longest_horizon)
     usual = eliminator.error(discount.delta)
     worst = usual + 2 * roundoff(size.dtype) * steps + discount.level(discount.error)
-    bound, expected = excess + worst * size, excess + usual * size
+    bound = excess + worst * size
 
-    is_within = expected <= LENIENCY * default_tolerance(size.dtype) * size
+    is_within = relative_excess + usual <= LENIENCY * default_tolerance(size.dtype)
     is_within = jnp.where(stopping.has_tol, bound <= stopping.tol, is_within)
     status = jnp.where(search.is_solved & is_within, jnp.int32(Status.CONVERGED), old.status)
     return old._replace(v=v, rule=rule, error_bound=bound, loss_bound=2 * bound, status=status)

@@ -13,7 +13,7 @@ from jaxdp.driver.run import Estimate, Run
 from jaxdp.driver.stopping import Progress, Standing, StoppingRule, first_look, judge
 from jaxdp.methods.method import Method
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
-from jaxdp.operators.by_state import StateErrors, resolve, without_remnants
+from jaxdp.operators.by_state import StateErrors, resolve
 from jaxdp.operators.policy import DecisionRule, as_actions, as_probs
 from jaxdp.xla.control import batch_max, changed_when, placeholder, select, varying, when
 from jaxdp.xla.fusion import together
@@ -102,7 +102,10 @@ def _examine(
         unsolved, errors, is_at_floor = resolve(operator, backup.with_gain(bound.gain))
         return unsolved, Standing(bound, errors, is_at_floor)
 
-    return operator, *changed_when(is_by_state, by_state, (backup, standing))
+    unsolved, standing = changed_when(is_by_state, by_state, (backup, standing))
+    if criterion.is_one_number:
+        standing = standing._replace(errors=jax.tree.map(jnp.zeros_like, standing.errors))
+    return operator, unsolved, standing
 
 
 def _tidied(
@@ -111,9 +114,7 @@ def _tidied(
     """A step's result, in the form that rounds least."""
 
     def by_state(_: Values) -> Values:
-        may_be_zero = may_guess & (operator.rewards(rule) == 0)
-        w = without_remnants(operator.plain(last.v), operator.plain(v), may_be_zero)
-        return Values(operator.project(w), jnp.zeros_like(v.gain))
+        return operator.without_level(last, v, may_guess & (operator.rewards(rule) == 0))
 
     return when(jnp.asarray(operator.is_by_state), by_state, operator.normalize(v, last))
 
@@ -169,7 +170,7 @@ def _estimate(method: Method, run: Run, state: LoopState) -> Estimate:
     # Near the solution, true ties differ by about the residual that is left.
     is_near = bound.expected <= default_tolerance(dtype) * bound.size
     slack = backup.rounding_error + jnp.where(is_near, bound.residual, 0)
-    size = abs(state.v.w + operator.discount.level(bound.gain))
+    size = abs(state.v.w + operator.discount.level(bound.gain)) + abs(bound.gain)
     size = jnp.where(bound.is_wide, size, jnp.maximum(size, backup.w_norm))
     slack = jnp.where(run.stopping.has_tol, slack, jnp.minimum(slack, TIE * roundoff(dtype) * size))
     slack = jnp.maximum(slack, run.tie_slack)

@@ -58,17 +58,17 @@ class Outcome(NamedTuple):
         return cls(point, is_valid, error, loss, status, answer.iterations, trace)
 
 
-def report(given: Problem, doomed: Array | None, outcome: Outcome, root: Root) -> Solution:
+def report(given: Problem, trapped: Array | None, outcome: Outcome, root: Root) -> Solution:
     """The solution, given the outcome's root with its derivatives.
 
-    `doomed` marks the states that can't avoid a dead end, if the model may have such.
+    `trapped` marks the states that can't avoid a dead end, if the model may have such.
     """
     problem, (_, rule, improper) = given.in_effect(), outcome.fixed_point
     model, criterion, is_valid = problem.model, problem.criterion, outcome.is_valid
 
     def ended(v: Array) -> Array:
         v = criterion.ended(model, v)
-        return v if doomed is None else jnp.where(doomed, -jnp.inf, v)
+        return v if trapped is None else jnp.where(trapped, -jnp.inf, v)
 
     level, gain = criterion.present(root)
     v = ended(root.w + level)
@@ -80,16 +80,18 @@ def report(given: Problem, doomed: Array | None, outcome: Outcome, root: Root) -
         # Without the level, which would round away the differences between actions.
         actions, mixed = rule.policy, operator.selection.choose(root.q, rule.policy).mixed
         q, loss = root.q + level, outcome.loss_bound
-        q = q if doomed is None else jnp.where(doomed[:, None], -jnp.inf, q)
+        q = q if trapped is None else jnp.where(trapped[:, None], -jnp.inf, q)
     else:  # the root has the values of the policy's own actions alone
-        is_finite = improper is None and doomed is None
+        is_finite = improper is None and trapped is None
         q = operator.q(operator.expect(v)) if is_finite else operator.q_of_any(v)
         _, actions, mixed = operator.selection.choose(q)
         q, loss = q - root.gain, jnp.full_like(outcome.loss_bound, jnp.inf)
 
-    v, trace = model.shown(v), outcome.trace
+    v, trace = model.with_terminal_values(v), outcome.trace
     v, q, gain, mixed = spoiled((v, model.ended_q(q, v), gain, mixed), is_valid)
-    trace = trace and trace._replace(v=jax.vmap(lambda v: model.shown(ended(v)))(trace.v))
+    trace = trace and trace._replace(
+        v=jax.vmap(lambda v: model.with_terminal_values(ended(v)))(trace.v)
+    )
     return Solution(
         v=v,
         q=q,

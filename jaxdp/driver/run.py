@@ -58,6 +58,11 @@ class Estimate(NamedTuple):
     status: Array
 
     @property
+    def is_by_state(self) -> Array:
+        """Whether it has small values, of which the bound says too little."""
+        return self.errors.per_step > 0
+
+    @property
     def relative_error(self) -> Array:
         """About the greatest error of any state, relative to its own size."""
         return self.errors.over(self.horizon)

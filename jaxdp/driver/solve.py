@@ -24,7 +24,7 @@ from jaxdp.xla.fusion import together
 def solve(problem: Problem) -> Solution:
     """The solution. A failure is reported in its status."""
     status = first_failure(problem.model.status, status_of(problem.checks()))
-    given, (problem, doomed) = problem, without_dead_ends(problem.in_effect())
+    given, (problem, trapped) = problem, without_dead_ends(problem.in_effect())
     criterion, settings = problem.criterion, problem.settings
     operator = criterion.operator(problem.parameters.operator(problem.model), problem.policy)
     status = first_failure(status, criterion.check(operator))
@@ -34,7 +34,9 @@ def solve(problem: Problem) -> Solution:
     outcome = search(*lax.stop_gradient((criterion, operator, settings, status)))
 
     root, rule, _ = outcome.fixed_point
-    return report(given, doomed, outcome, differentiable(operator, root, rule, outcome.status == 0))
+    return report(
+        given, trapped, outcome, differentiable(operator, root, rule, outcome.status == 0)
+    )
 
 
 @jax.jit

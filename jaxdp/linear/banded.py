@@ -16,6 +16,7 @@ from jaxdp.xla.arrays import lookup, matmul
 from jaxdp.xla.calculus import transpose
 from jaxdp.xla.control import varying
 from jaxdp.xla.reductions import anywhere
+from jaxdp.xla.thresholds import sequential_cost
 
 WIDEST_FOR_STEPS = 64  # a wider band is that of a grid, across which iteration is quick
 # Nanoseconds for each state: for a width of 1 XLA makes each loop a single kernel.
@@ -31,7 +32,7 @@ class Banded(Elimination):
             return None
         n = band.width
         time = TRIDIAGONAL if n == 1 else BLOCK_OVERHEAD + n * n // 3 + 2 * n * successors
-        return max(time // (SWEEP_OVERHEAD + successors), 1)
+        return max(time // (SWEEP_OVERHEAD + successors), sequential_cost(system.size))
 
     def workspace(self, system: LinearSystem) -> int:
         return 10 * system.size * _band(system).width * system.dtype.itemsize
@@ -44,7 +45,7 @@ class Banded(Elimination):
         return not band.is_guess and band.width <= WIDEST_FOR_STEPS
 
     def may_fail(self, system: LinearSystem) -> bool:
-        return _band(system).is_guess or isinstance(system.chain, Redirected)
+        return not _band(system).is_sure or isinstance(system.chain, Redirected)
 
     def invert(self, system: LinearSystem, stops: Array, delta: Array) -> Inverse:
         hubs, leak = _band(system).hubs, jnp.where(stops, 1, delta)

@@ -23,7 +23,7 @@ from jaxdp.xla.batching import when_seldom
 from jaxdp.xla.control import select, when
 from jaxdp.xla.fusion import together
 from jaxdp.xla.reductions import anywhere
-from jaxdp.xla.thresholds import SMALL_BUDGET, SMALL_STATES, few_states, trivial_cost
+from jaxdp.xla.thresholds import SMALL_BUDGET, SMALL_STATES, TRIVIAL_COST, few_states
 
 DIRECT_SOLVERS: list[DirectSolver] = [Doubling(), Banded(), LU(), DenseElimination()]
 # Elimination's error, in roundoffs, is about this much and a share of its depth; measured.
@@ -42,7 +42,7 @@ def _in_turn(solvers: Sequence[Solver], system: LinearSystem) -> list[tuple[Solv
 
 def _is_trivial(solver: DirectSolver, system: LinearSystem) -> bool:
     """Whether nothing else is worth compiling."""
-    return (solver.cost(system) or 0) <= trivial_cost() and not solver.may_fail(system)
+    return (solver.cost(system) or 0) <= TRIVIAL_COST and not solver.may_fail(system)
 
 
 def _first_finite(solvers: Sequence[Solver], solve: Callable[[Solver], Array]) -> Array:
@@ -78,7 +78,7 @@ def solve_approximately(
     if system.size <= SMALL_STATES:  # it is cheap to solve in full, one way or the other
         is_affordable, budget = is_wanted, jnp.int32(SMALL_BUDGET)
     else:
-        is_cheap = cost <= trivial_cost()
+        is_cheap = cost <= TRIVIAL_COST
         is_affordable = is_wanted & ((request.budget >= cost) | is_cheap)
         skips = is_affordable & (experience.prefers_direct | is_cheap)
         budget = jnp.where(skips, 0, jnp.minimum(request.budget, cost))

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.rounding import roundoff
+from jaxdp.core.rounding import LENIENCY, USUAL_ROUNDING, default_tolerance, roundoff, underflow
 from jaxdp.linear.solver import DirectSolver
 from jaxdp.linear.system import LinearSystem
 from jaxdp.xla.arrays import lookup
 from jaxdp.xla.control import until_stable, varying
+from jaxdp.xla.reductions import anywhere
 
 LEAST_DELTA = 4  # roundoffs; with less, the level would drown the rest of a step in rounding
 SEARCH_DELTA = 2.0**-50  # a leak that makes any chain end, and hardly changes where it lingers
@@ -36,39 +37,48 @@ class Elimination(DirectSolver):
 
     def solve(self, system: LinearSystem, b: Array) -> Array:
         if system.is_relative or system.transposed:
-            return self.solve_exactly(system, b)
+            return self._by_bases(system, b, is_checked=False)
         # Sherman and Morrison's formula puts the deflation back. A step can spare what that loses.
         least = jnp.where(system.deflation > 0, LEAST_DELTA * roundoff(b.dtype), 0)
         delta = jnp.maximum(system.delta, least.astype(b.dtype))
         x = self.invert(system, system.stopping, delta).solve(b)
-        return jnp.where(
-            system.deflation > 0, (x - x[0]) + x[0] * (delta / (delta + system.deflation)), x
-        )
+        level = x[0] * (delta / (delta + system.deflation))
+        return jnp.where(system.deflation > 0, (x - x[0]) + level, x)
 
     def solve_exactly(self, system: LinearSystem, b: Array) -> Array:
-        """The solution. With deflation, it is built from cycles between visits to a base state.
+        """The solution; NaN if it hangs on underflow, or on the rounding of b."""
+        if system.may_deflate:
+            return self._by_bases(system, b, is_checked=True)
+        inverse = self.invert(system, system.stopping, system.delta)
+        return inverse.solve_transposed(b) if system.transposed else inverse.solve(b)
+
+    def _by_bases(self, system: LinearSystem, b: Array, is_checked: bool) -> Array:
+        """With deflation, the solution is built from cycles between visits to a base state.
 
         Only a base that is often visited keeps those short, so a first pass looks for one.
         """
-        if not system.may_deflate:
-            inverse = self.invert(system, system.stopping, system.delta)
-            return inverse.solve_transposed(b) if system.transposed else inverse.solve(b)
-        deflated = (system.deflation > 0) & ~system.stopping
+        is_deflated = system.deflation > 0
+        deflated = is_deflated & ~system.stopping
 
         def attempt(state: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array, Array], Array]:
             _, bases, is_search = state
-            delta = jnp.where(is_search, jnp.maximum(system.delta, SEARCH_DELTA), system.delta)
+            # Even the second pass has a leak, or a part that is never entered could overflow.
+            least = jnp.where(
+                is_search, SEARCH_DELTA, jnp.where(is_deflated, underflow(b.dtype), 0)
+            )
+            delta = jnp.maximum(system.delta, least.astype(b.dtype))
             inverse = self.invert(system, system.stopping | bases, delta)
             leaving = system.gamma * system.chain.push(bases.astype(b.dtype)[:, None])
             visits = inverse.solve_transposed(jnp.where(is_search, delta, leaving))
 
             cycle = jnp.where(bases, 1, jnp.where(deflated, visits, 0))
             shares = jnp.where(deflated, cycle / system.class_total(cycle), 0)
-            by_cycles = _transposed_by_cycles if system.transposed else _by_cycles
-            x = by_cycles(system, inverse, b, deflated, bases, shares)
+            cycles = Cycles(system, inverse, deflated, bases, shares)
+            x, is_sound = cycles.solve_transposed(b) if system.transposed else cycles.solve(b)
+            x = jnp.where(is_sound | (not is_checked), x, jnp.nan)
             return (x, deflated & _modes(system, visits), jnp.bool_(False)), is_search
 
-        start = varying((b, jnp.zeros(len(b), bool), system.deflation > 0), (system, b))
+        start = varying((b, jnp.zeros(len(b), bool), is_deflated), (system, b))
         return until_stable(attempt, start, jnp.bool_(True))[0]
 
 
@@ -85,25 +95,50 @@ def _modes(system: LinearSystem, visits: Array) -> Array:
     return states == class_max(jnp.where(visits == class_max(visits), states, -1))
 
 
-def _by_cycles(
-    system: LinearSystem, inverse: Inverse, b: Array, deflated: Array, bases: Array, shares: Array
-) -> Array:
-    """The gain is the mean of b over a cycle, and the rest is what b exceeds it by on the way."""
-    gain = jnp.where(deflated, system.class_total(shares * b), 0)
-    excess = inverse.solve(jnp.where(bases, 0, b - gain))
-    at_anchor = system.anchored(excess)
-    level = (gain + system.delta * at_anchor) / (system.delta + system.deflation)
-    return jnp.where(deflated, (excess - at_anchor) + level, excess)
+class Cycles(NamedTuple):
+    """A chain cut at its `bases`, where `inverse` stops. `shares` are those of a cycle's time.
 
+    Each solve also says whether its result is sound. Without deflation there are no bases.
+    """
 
-def _transposed_by_cycles(
-    system: LinearSystem, inverse: Inverse, b: Array, deflated: Array, bases: Array, shares: Array
-) -> Array:
-    """The visits on the way to the base; what remains of the total is spent in cycles."""
-    states = jnp.arange(len(b), dtype=jnp.int32)
-    is_anchor = deflated & (system.anchored(states) == states)
-    total = system.class_total(b) / (system.delta + system.deflation)
-    # The anchor's own b holds the deflation, and may be far larger than what is left of it.
-    balance = system.delta * total - system.class_total(jnp.where(is_anchor, 0, b))
-    visits = jnp.where(bases, 0, inverse.solve_transposed(jnp.where(is_anchor, balance, b)))
-    return jnp.where(deflated, visits + shares * (total - system.class_total(visits)), visits)
+    system: LinearSystem
+    inverse: Inverse
+    deflated: Array
+    bases: Array
+    shares: Array
+
+    def solve(self, b: Array) -> tuple[Array, Array]:
+        """The gain is the mean of b over a cycle. The rest is what b exceeds it by on the way."""
+        system, inverse, deflated, bases, shares = self
+        gain = jnp.where(deflated, system.class_total(shares * b), 0)
+        excess = inverse.solve(jnp.where(bases, 0, b - gain))
+        at_anchor = system.anchored(excess)
+        level = (gain + system.delta * at_anchor) / (system.delta + system.deflation)
+        x = jnp.where(deflated, (excess - at_anchor) + level, excess)
+        return x, self._outweighs(x, inverse.solve(jnp.where(bases, 0, abs(b) + abs(gain))))
+
+    def solve_transposed(self, b: Array) -> tuple[Array, Array]:
+        """The visits on the way to the base. What remains of the total is spent in cycles."""
+        system, inverse, deflated, bases, shares = self
+        states = jnp.arange(len(b), dtype=jnp.int32)
+        is_anchor = deflated & (system.anchored(states) == states)
+        total = system.class_total(b) / (system.delta + system.deflation)
+        # The anchor's own b holds the deflation, and may be far larger than what is left of it.
+        balance = system.delta * total - system.class_total(jnp.where(is_anchor, 0, b))
+        b = jnp.where(is_anchor, balance, b)
+        visits = jnp.where(bases, 0, inverse.solve_transposed(b))
+        x = jnp.where(deflated, visits + shares * (total - system.class_total(visits)), visits)
+
+        # Flow that has underflowed is no loss, unless it would have stayed for as long.
+        stay, faint = (
+            inverse.solve((~bases).astype(b.dtype)),
+            underflow(b.dtype) / roundoff(b.dtype),
+        )
+        may_be_lost = anywhere((x != 0) & (abs(x) < faint * system.norm(x)))
+        is_lost = may_be_lost & anywhere(~(stay * faint < 1))
+        return x, ~is_lost & self._outweighs(x, jnp.where(b == 0, 0, b * stay))
+
+    def _outweighs(self, x: Array, terms: Array) -> Array:
+        """Whether x is large beside the rounding of terms that may have cancelled in it."""
+        rounding = USUAL_ROUNDING * roundoff(x.dtype) * self.system.norm(terms)
+        return rounding <= LENIENCY * default_tolerance(x.dtype) * self.system.norm(x)

@@ -60,7 +60,7 @@ class Refined(NamedTuple):
 class _State(NamedTuple):
     found: Refined
     unsolved: Array  # the residual that the next round works on
-    unsolved_norm: Array
+    least_norm: Array  # of those so far
     target: Array
     budget: Array
     experience: Experience
@@ -109,7 +109,7 @@ def refine(system: LinearSystem, b: Array, goal: Goal) -> Refined:
 
         was_acceptable = state.found.is_acceptable
         share = jnp.where(was_acceptable, ACCEPTABLE_PROGRESS, PROGRESS)
-        has_progressed = left < share.astype(b.dtype) * state.unsolved_norm
+        has_progressed = left < share.astype(b.dtype) * state.least_norm
         idle = jnp.where(has_progressed, 0, state.idle + 1)
         patience = jnp.where(is_acceptable, ACCEPTABLE_PATIENCE, PATIENCE)
         patience = jnp.where(is_near_floor, FLOOR_PATIENCE, patience)
@@ -121,12 +121,13 @@ def refine(system: LinearSystem, b: Array, goal: Goal) -> Refined:
         budget = jnp.minimum(budget, jnp.where(is_acceptable, POLISHING_BUDGET, 2 * MOST_BUDGET))
         is_running = (left > target) & (idle < patience) & (budget <= goal.most_budget)
         found = Refined(x, residual, norm, size, is_acceptable)
-        return together(_State(found, unsolved, left, target, budget, learnt, idle, is_running))
+        least = jnp.where(has_progressed, left, state.least_norm)
+        return together(_State(found, unsolved, least, target, budget, learnt, idle, is_running))
 
     start = _State(
         found=Refined(jnp.zeros_like(b), b, b_norm, b_norm, b_norm == 0),
         unsolved=b,
-        unsolved_norm=b_norm,
+        least_norm=b_norm,
         target=jnp.maximum(aim * b_norm, enough),
         budget=jnp.int32(FIRST_BUDGET),
         experience=Experience.none(),

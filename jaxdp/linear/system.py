@@ -134,7 +134,7 @@ class LinearSystem(Tree):
 
     def gain(self, x: Array) -> Array:
         """The gain that deflation took out of a solution."""
-        return self.deflation * x[0]
+        return self.deflation * self.anchored(x)[0]
 
     def to_sweeps(self, b: Array) -> Array:
         """The constant term of the sweeps."""
@@ -147,12 +147,19 @@ class LinearSystem(Tree):
     def residual(self, x: Array, b: Array) -> Array:
         """`b` less the left side at x. Taken from differences, it is blind to no rare move."""
 
-        def left_side(x: Array) -> Array:
-            own = self.delta * x + self.deflation * self.anchored(x)
-            moved = own - self.gamma * self.chain.expect_change(x)[:, 0]
-            return jnp.where(self.moving, moved, jnp.where(self.stopping, x, self.delta * x))
+        def change(x: Array) -> Array:
+            return jnp.where(self.moving, self.chain.expect_change(x)[:, 0], 0)
 
-        return b - (transpose(left_side, x)(x) if self.transposed else left_side(x))
+        def own(x: Array) -> Array:
+            kept = jnp.where(self.stopping, x, self.delta * x)
+            return kept + jnp.where(self.moving, self.deflation * self.anchored(x), 0)
+
+        if not self.transposed:
+            return b - own(x) + self.gamma * change(x)
+        # Flows add up to 0. What they seem to lack is lost where many of them are summed: at a hub.
+        flow, weights = transpose(change, x)(x), jnp.square(x / magnitude(x))
+        flow -= jnp.where(weights > 0, flow.sum() * weights / weights.sum(), 0)
+        return b - transpose(own, x)(x) + self.gamma * flow
 
     def terms(self, x: Array, b: Array) -> Array:
         """About the size of the terms of each residual, to which its rounding is relative."""

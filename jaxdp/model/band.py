@@ -14,7 +14,7 @@ from jaxdp.core.tree import Tree, static
 
 LEAST_STATES = 65  # fewer are as soon eliminated in full
 WIDEST, MOST_ENTRIES = 512, 1 << 25  # of a band; elimination stores four numbers for each entry
-GUESSED_WIDTH = 128
+GUESSED_WIDTH, GUESSED_ENTRIES = 128, 1 << 21  # memory is set aside even for a wrong guess
 MOST_HUBS, HUB_DEGREE = 8, 8  # a hub has this many times the usual number of neighbours
 FIRST_STEPS = 16  # of a search from one state, which shows most models without a band at once
 
@@ -27,12 +27,14 @@ class Band(Tree):
     Attributes:
         order: None for the model's own.
         hubs: A few states that many others lead to, such as an end or a new start.
+        is_sure: Whether it holds for any probabilities, even of successors that now have none.
         is_guess: Whether the moves weren't known when the model was built.
     """
 
     order: Array | None = None
     hubs: Array | None = None
     width: int = static(default=1)
+    is_sure: bool = static(default=False)
     is_guess: bool = static(default=False)
 
     @classmethod
@@ -51,7 +53,7 @@ class Band(Tree):
     @classmethod
     def guess(cls, states: int) -> "Band | None":
         """For moves that aren't known yet: people tend to number neighbours alike."""
-        width = min(GUESSED_WIDTH, _widest(states))
+        width = min(GUESSED_WIDTH, max(GUESSED_ENTRIES // states, 1), _widest(states))
         return cls(width=width, is_guess=True) if width > 0 else None
 
 
@@ -81,6 +83,7 @@ def find_band(successors: Any, probabilities: Any, spill: Any = None) -> Band | 
     width = max(int(abs(to - s).max(initial=0)) for s, to in moves)
     # No numbering does much better than this for a square grid.
     band = Band.of(S, width) if width <= 1.5 * math.sqrt(S) else _renumbered(moves, S)
+    band = band and band.replace(is_sure=all(_holds(band, s, to, S) for s, to, _ in parts))
     return (
         jax.tree.map(lambda x: as_indices(np.tile(x, (*batch, 1)), "band"), band) if batch else band
     )
@@ -91,6 +94,14 @@ def _is_at_hand(tree: Any) -> bool:
         not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
         for x in jax.tree.leaves(tree)
     )
+
+
+def _holds(band: Band, here: np.ndarray, there: np.ndarray, S: int) -> bool:
+    place = np.arange(S) if band.order is None else np.argsort(band.order)
+    is_hub = np.isin(np.arange(S), [] if band.hubs is None else band.hubs)
+    there = there.clip(0, S - 1)
+    is_short = abs(place[there] - place[here]) <= band.width
+    return bool((is_short | is_hub[here] | is_hub[there]).all())
 
 
 def _spreads(successors: np.ndarray, p: np.ndarray) -> bool:

@@ -85,7 +85,7 @@ class Model(Tree):
         """Values, with 0 at the terminal states."""
         return v if self.terminal is None else jnp.where(self.terminal, 0, v)
 
-    def shown(self, v: Array) -> Array:
+    def with_terminal_values(self, v: Array) -> Array:
         """Values as users see them, from those that hold terminal states at 0."""
         if self.terminal is None or self.terminal_value is None:
             return v
@@ -95,7 +95,7 @@ class Model(Tree):
         """Action values, in which each that a terminal state allows is worth what the state is."""
         if self.terminal is None:
             return q
-        v = self.shown(jnp.zeros_like(q[:, 0])) if v is None else v
+        v = self.with_terminal_values(jnp.zeros_like(q[:, 0])) if v is None else v
         allowed = (self.rewards != -jnp.inf) | (self.R == 0)
         return jnp.where(self.terminal[:, None] & allowed, v[:, None], q)
 

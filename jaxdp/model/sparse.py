@@ -174,6 +174,11 @@ class Sparse(Transitions):
     def banded(self, states: int) -> Band | None:
         return self.band
 
+    def with_band_of(self, other: "Sparse") -> "Sparse":
+        """With the other's band, if these are its successors, which may have become traced."""
+        is_same = self.successors is other.successors and self.spill is other.spill
+        return self.replace(band=other.band) if is_same else self
+
     def sole_successor(self) -> Array | None:
         return self.successors[:, 0, 0] if self.width == 1 else None
 

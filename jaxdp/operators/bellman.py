@@ -28,9 +28,10 @@ from jaxdp.operators.selection import Max, Selection
 from jaxdp.xla.arrays import scrambled
 from jaxdp.xla.control import batch_max, varying, when
 from jaxdp.xla.fusion import together
-from jaxdp.xla.reductions import anywhere, extremes
+from jaxdp.xla.reductions import anywhere, extremes, magnitude
 
 NEAR_THE_END = 1e3  # rounding errors
+CANCELLED = 1 / 16  # a value that a step leaves this much of may be only the error of that step
 LEVEL_PER_VALUE = 2  # a common level up to this many times a value leaves it a w no larger
 
 
@@ -287,6 +288,11 @@ class BellmanOperator(Tree):
         shift, gain = together((shift, gain))
         return Values(self.project(v.w - shift), gain)
 
+    def without_level(self, last: Backup, v: Values, may_be_zero: Array) -> Values:
+        """What stands for `normalize` in a run that goes state by state."""
+        w = without_remnants(self.plain(last.v), self.plain(v), may_be_zero)
+        return Values(self.project(w), jnp.zeros_like(v.gain))
+
     def plain(self, v: Values) -> Array:
         """The values with their level."""
         return v.w + self.discount.level(v.gain)
@@ -344,3 +350,14 @@ class BellmanOperator(Tree):
         P, none = lax.stop_gradient(self.P), jnp.zeros(q.shape, bool)
         risky = when(anywhere(infinite), lambda _: may_enter(P, infinite, q.dtype), none)
         return jnp.where(risky & (self.discount.gamma > 0), -jnp.inf, q)
+
+
+def without_remnants(before: Array, after: Array, may_be_zero: Array) -> Array:
+    """New values, with 0 for what seems only the remnant of a cancellation.
+
+    Where the value is truly 0, a remnant would take a step for every few digits down to underflow.
+    """
+    change = abs(after - before)
+    has_cancelled = may_be_zero & (abs(after) < CANCELLED * change)
+    remnant = CANCELLED * magnitude(jnp.where(has_cancelled, change, 0))
+    return jnp.where(may_be_zero & (abs(after) < jnp.minimum(remnant, 2 * change)), 0, after)

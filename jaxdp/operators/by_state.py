@@ -13,9 +13,8 @@ from jax import Array
 
 from jaxdp.core.rounding import USUAL_ROUNDING, default_tolerance, roundoff, underflow
 from jaxdp.operators.bellman import Backup, BellmanOperator
-from jaxdp.xla.reductions import anywhere, extremes, magnitude
+from jaxdp.xla.reductions import anywhere, extremes
 
-CANCELLED = 1 / 16  # a value that a step leaves this much of may be only the error of that step
 MOST_LEVEL = 4  # times a state's size; with more, its residual may hide in the level's rounding
 
 
@@ -40,7 +39,7 @@ def resolve(operator: BellmanOperator, backup: Backup) -> tuple[Backup, StateErr
     (w, gain), (rule, residual), u = backup.v, backup.greedy, roundoff(backup.best.dtype)
     level, residual = operator.discount.level(gain), operator.counted(residual)
     v = abs(operator.counted(w + level))
-    sizes = jnp.maximum(v, operator.chain(rule, w).expect(v)[:, 0])
+    sizes = jnp.maximum(v, operator.chain(rule, w).expect(v)[:, 0]) + abs(gain)
     rounding = operator.arithmetic_error(sizes, abs(residual))
 
     usual = USUAL_ROUNDING * u * sizes
@@ -73,17 +72,6 @@ def resolve(operator: BellmanOperator, backup: Backup) -> tuple[Backup, StateErr
         rounding_error=least_rounding,
     )
     return backup, errors, ~anywhere(error > rounding + usual)
-
-
-def without_remnants(before: Array, after: Array, may_be_zero: Array) -> Array:
-    """New values, with 0 for what seems only the remnant of a cancellation.
-
-    Where the value is truly 0, a remnant would take a step for every few digits down to underflow.
-    """
-    change = abs(after - before)
-    has_cancelled = may_be_zero & (abs(after) < CANCELLED * change)
-    remnant = CANCELLED * magnitude(jnp.where(has_cancelled, change, 0))
-    return jnp.where(may_be_zero & (abs(after) < jnp.minimum(remnant, 2 * change)), 0, after)
 
 
 def spans_many_scales(sizes: Array) -> Array:

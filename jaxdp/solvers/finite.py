@@ -192,11 +192,16 @@ def _induct(job: Induction) -> Any:
     size = jnp.maximum(magnitude(jnp.append(sizes, 0)), jnp.maximum(-bottom, top))
     bound = magnitude(jnp.append(errors, 0)) + 2 * roundoff(dtype) * size
     bound, size = lax.stop_gradient((bound, size))
-    v = jax.vmap(lambda v: model.shown(model.ended(v)))(value + level[:, None])
+    v = jax.vmap(lambda v: model.with_terminal_values(model.ended(v)))(value + level[:, None])
     q = None if q is None else jax.vmap(model.ended_q)(q + level[:, None, None])
     if job.first_only:
         return *jax.tree.map(lambda x: x[0], ((v, q, mixed), actions)), bound, size
-    return (jnp.concatenate([v, model.shown(final)[None]]), q, mixed), actions, bound, size
+    return (
+        (jnp.concatenate([v, model.with_terminal_values(final)[None]]), q, mixed),
+        actions,
+        bound,
+        size,
+    )
 
 
 def _discounted_tails(terms: Array, delta: Array, depth: int) -> Array:

@@ -33,7 +33,8 @@ class Options(TypedDict, total=False):
 
     Attributes:
         temperature: Replace max by `t * logsumexp(q / t)`; for a given policy, add its entropy.
-        tol: The `error_bound` to reach. By default about sqrt(eps) times the size of the values.
+        tol: The `error_bound` to reach. By default each value is within about sqrt(eps) of its
+            own size, and each action is optimal to within rounding.
         max_iterations: Give up after this many.
         v0: The values to start from; also resumes a solve that was stopped.
         trace: Record this many iterates, the start included, in `Solution.trace`.

@@ -79,4 +79,4 @@ def _back_up(model: Model, v: Array, parameters: Parameters, policy: Array | Non
     value = operator.selection.choose(q).value
     status = first_failure(model.status, status_of(_checks(model, parameters, policy)))
     value = jnp.where(jnp.isnan(q).any(1), jnp.nan, value)
-    return *spoiled((model.ended_q(q), model.shown(value)), status == 0), status
+    return *spoiled((model.ended_q(q), model.with_terminal_values(value)), status == 0), status

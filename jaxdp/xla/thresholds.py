@@ -8,6 +8,7 @@ FEW_SUCCESSORS = 8  # up to here a sum over successors is written out, and fuses
 FEW_ACTIONS = 32  # up to here a written-out mixture of rows is twice as fast as a product
 SMALL_STATES = 64  # up to here BiCGSTAB never beats a direct solve, so it isn't compiled
 SMALL_BUDGET = 56  # and a batch goes in step, so a member that needs more sweeps holds it up
+TRIVIAL_COST = 16  # a direct solve that costs up to this many sweeps is made at once
 
 
 def on_cpu() -> bool:
@@ -25,6 +26,6 @@ def few_states() -> int:
     return 12 if on_cpu() else SMALL_STATES
 
 
-def trivial_cost() -> int:
-    """A direct solve that costs up to this many sweeps is made at once. On a GPU none does."""
-    return 16 if on_cpu() else 0
+def sequential_cost(steps: int) -> int:
+    """The least that so many steps in a row cost, in sweeps. A GPU launches kernels for each."""
+    return 1 if on_cpu() else steps
