@@ -69,7 +69,8 @@ class Elimination(DirectSolver):
             delta = jnp.maximum(system.delta, least.astype(b.dtype))
             inverse = self.invert(system, system.stopping | bases, delta)
             leaving = system.gamma * system.chain.push(bases.astype(b.dtype)[:, None])
-            visits = inverse.solve_transposed(jnp.where(is_search, delta, leaving))
+            start = jnp.where(is_search, jnp.where(system.is_anchor, delta, 0), leaving)
+            visits = inverse.solve_transposed(start)
 
             cycle = jnp.where(bases, 1, jnp.where(deflated, visits, 0))
             shares = jnp.where(deflated, cycle / system.class_total(cycle), 0)
@@ -120,8 +121,7 @@ class Cycles(NamedTuple):
     def solve_transposed(self, b: Array) -> tuple[Array, Array]:
         """The visits on the way to the base. What remains of the total is spent in cycles."""
         system, inverse, deflated, bases, shares = self
-        states = jnp.arange(len(b), dtype=jnp.int32)
-        is_anchor = deflated & (system.anchored(states) == states)
+        is_anchor = deflated & system.is_anchor
         total = system.class_total(b) / (system.delta + system.deflation)
         # The anchor's own b holds the deflation, and may be far larger than what is left of it.
         balance = system.delta * total - system.class_total(jnp.where(is_anchor, 0, b))

@@ -125,6 +125,12 @@ class LinearSystem(Tree):
         """`x[0]`, or each class's own."""
         return x[:1] if self.anchor is None else lookup(x, jnp.atleast_1d(self.anchor))
 
+    @property
+    def is_anchor(self) -> Array:
+        """Which states are."""
+        states = jnp.arange(self.size, dtype=jnp.int32)
+        return self.anchored(states) == states
+
     def class_total(self, x: Array) -> Array:
         """The sum of x over the states that share each one's anchor."""
         if self.anchor is None or self.anchor.ndim == 0:

@@ -162,7 +162,10 @@ class MDP(Tree):
             fields |= {"mask": mask, "_replaces": self.R}
         if "R" in changes and not changes.keys() & {"P", "terminal", "terminal_value"}:
             changes["R"] = self._without_new_prizes(changes["R"])
-        return MDP(**(fields | changes))
+        mdp = MDP(**(fields | changes))
+        if mask is not None and mdp.given_mask is None:  # a `scan` needs the same structure
+            vars(mdp)["given_mask"] = jnp.ones(mdp.R.shape, bool)
+        return mdp
 
     def _without_new_prizes(self, R: Any) -> Any:
         """New rewards, in which a prize must not give way to the old `terminal_value`."""
