@@ -15,6 +15,13 @@ def float64():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def few_programs():
+    """Every kernel that is loaded takes memory maps, of which a process may have only 65,530."""
+    yield
+    jax.clear_caches()
+
+
 def pytest_configure(config):
     """Compiling is most of the suite's time, so workers and later runs share what is compiled."""
     if jax.config.jax_compilation_cache_dir is None and hasattr(config, "cache"):

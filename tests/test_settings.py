@@ -1,6 +1,7 @@
 """The library under JAX's strictest settings, and how often it is traced."""
 
 import contextlib
+import gc
 
 import chex
 import jax
@@ -131,8 +132,12 @@ def test_a_step_function_that_closes_over_a_tracer_leaks_none():
 
         return jaxdp.solve(jaxdp.from_function(step, 2, 1, np.arange(2), [0.5, 0.5]), 0.5).v[0]
 
-    with jax.checking_leaks():
-        assert_close(jax.jit(value)(2.0), 1.0)
+    gc.freeze()  # the checker searches every object, after every trace
+    try:
+        with jax.checking_leaks():
+            assert_close(jax.jit(value)(2.0), 1.0)
+    finally:
+        gc.unfreeze()
 
 
 class TestVariants(chex.TestCase):

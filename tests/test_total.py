@@ -251,11 +251,9 @@ def test_an_endless_total_points_to_average_reward(case, precision):
 def test_a_leak_that_float32_rounds_away(precision):
     p = 1e-9
     mdp = MDP(*padded([[[1 - p, p], [0, 1]], [[0, 1], [0, 1]]], [[p, 0.5], [0, 0]]))
-    if precision == "float64":
-        assert_within_bound(jaxdp.solve(mdp, 1.0), [1, 0])
-    else:  # an episode lasts 1e9 steps, and each is rounded by 6e-8
-        with pytest.raises(ConvergenceError, match=r"PRECISION.*use float64"):
-            jaxdp.solve(mdp, 1.0)
+    sol = jaxdp.solve(mdp, 1.0)  # an episode lasts 1e9 steps
+    assert_within_bound(sol, [1, 0])
+    assert sol.error_bound < np.finfo(precision).eps ** 0.5
 
 
 @pytest.mark.parametrize("policy0", [np.ones(6, int), np.tile([0.5, 0.5, 0], (6, 1))])

@@ -5,6 +5,7 @@ from typing import ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.core.rounding import underflow
 from jaxdp.core.status import Status
 from jaxdp.core.tree import Tree
 from jaxdp.methods.method import Method, Start
@@ -147,7 +148,13 @@ class Criterion(Tree, Generic[Reduced]):
     ) -> FixedPoint:
         """The fixed point of the given operator, from that of the reduced one."""
         level = given.discount.level(v.gain)
-        return FixedPoint(Root(v.w, level, jnp.zeros_like(level), q), rule)
+        # Over the horizon, underflow may leave this much of a value that is 0.
+        is_remnant = (level == 0) & (
+            abs(v.w) < given.discount.level(jnp.full_like(level, underflow(level.dtype)))
+        )
+        return FixedPoint(
+            Root(jnp.where(is_remnant, 0, v.w), level, jnp.zeros_like(level), q), rule
+        )
 
     def present(self, root: Root) -> tuple[Array, Array | None]:
         """The level that users see added to w, and the gain, if they see one."""

@@ -11,6 +11,7 @@ polishing round solves both equations state by state.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -25,7 +26,7 @@ from jaxdp.criteria.criterion import WIDE, Criterion
 from jaxdp.driver.loop import Result
 from jaxdp.driver.run import Estimate, Run
 from jaxdp.driver.stopping import StoppingRule
-from jaxdp.operators.bellman import BellmanOperator, Values, without_remnants
+from jaxdp.operators.bellman import CANCELLED, BellmanOperator, Values, without_remnants
 from jaxdp.operators.by_state import StateErrors
 from jaxdp.operators.policy import as_probs
 from jaxdp.xla.control import select
@@ -96,6 +97,11 @@ class Certification(NamedTuple):
         return is_uneven & (answer.horizon < jnp.inf) & (self.plan.polished < POLISHES)
 
     @property
+    def restarts(self) -> Array:
+        """Whether it polishes from 0, because the small values may have no right digit."""
+        return self.polishes & (self.answer.relative_error == jnp.inf)
+
+    @property
     def is_faithful(self) -> Array:
         """Whether this round tries to prove the answer as it is, with its own policy."""
         return self.answer.is_by_state & (self.plan.attempt <= FAITHFUL_ATTEMPTS)
@@ -110,7 +116,7 @@ class Certification(NamedTuple):
 
     def base(self, operator: BellmanOperator) -> Values:
         """The values whose error is solved for. The main run's may be an unreduced model's."""
-        w, gain = self.answer.v
+        w, gain = jax.tree.map(lambda x: jnp.where(self.restarts, 0, x), self.answer.v)
         return Values(operator.project(w), gain)
 
 
@@ -183,14 +189,16 @@ def close_round(
     """The better of the old answer and the new one, and the plan for the next round."""
     old, plan, polishes = state.answer, state.plan, state.polishes
     margin = _goal_and_margin(operator, stopping, state)[1]
-    new, correction = _midpoint(criterion, operator, old, state.last.answer, lower, polishes)
+    base, upper = old._replace(v=state.base(operator)), state.last.answer
+    new, correction = _midpoint(criterion, operator, base, upper, lower, polishes)
     # At gamma 1, each step of an episode has put a margin into the bound.
     is_measured = new.has_finished & ~operator.has_gain & ~polishes
     horizon = jnp.fmin(old.horizon, jnp.where(is_measured, new.error_bound / margin, jnp.inf))
     old, new = old._replace(horizon=horizon), new._replace(horizon=horizon)
 
     proved = _proved(criterion, operator, stopping, old, new, correction, state.is_faithful)
-    new = select(polishes, _polished(operator, old, new), proved)
+    afresh = new._replace(errors=jax.tree.map(jnp.maximum, upper.errors, lower.errors))
+    new = select(polishes, select(state.restarts, afresh, _polished(operator, old, new)), proved)
     if operator.selection.is_stochastic:
         new = _with_regret(operator, new, margin)
 
@@ -274,12 +282,14 @@ def _polished(operator: BellmanOperator, old: Estimate, new: Estimate) -> Estima
     before, after = operator.plain(old.v), operator.plain(new.v)
     rewards = operator.rewards(new.rule)
     w, u = without_remnants(before, after, rewards == 0), roundoff(after.dtype)
-    sizes = abs(w) + abs(rewards) + least_size(w.dtype)
-    shown, dropped = magnitudes(abs(after - before) / sizes, w - after)
+    sizes = abs(w) + abs(rewards) + operator.selection.least_size + least_size(w.dtype)
+    seen, dropped = magnitudes(abs(after - before) / sizes, w - after)
 
     share = jnp.minimum(POLISH_ROUNDING * u * new.horizon, 1)
-    error = jnp.where(dropped > 0, shown, jnp.fmin(old.relative_error, shown)) * share
-    errors = StateErrors(jnp.full_like(error, jnp.inf), jnp.where(new.status == 0, error, jnp.inf))
+    error = jnp.where(dropped > 0, seen, jnp.fmin(old.relative_error, seen)) * share
+    # A value that may be mostly error is no measure of its state's size.
+    is_known = (new.status == 0) & (seen * share < CANCELLED)
+    errors = StateErrors(jnp.full_like(error, jnp.inf), jnp.where(is_known, error, jnp.inf))
     bound = new.error_bound + dropped + u * new.size
     return new._replace(v=Values(w, jnp.zeros_like(bound)), errors=errors, error_bound=bound)
 

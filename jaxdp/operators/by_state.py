@@ -39,7 +39,8 @@ def resolve(operator: BellmanOperator, backup: Backup) -> tuple[Backup, StateErr
     (w, gain), (rule, residual), u = backup.v, backup.greedy, roundoff(backup.best.dtype)
     level, residual = operator.discount.level(gain), operator.counted(residual)
     v = abs(operator.counted(w + level))
-    sizes = jnp.maximum(v, operator.chain(rule, w).expect(v)[:, 0]) + abs(gain)
+    sizes = jnp.maximum(v, operator.chain(rule, w).expect(v)[:, 0])
+    sizes += abs(gain) + operator.selection.least_size
     rounding = operator.arithmetic_error(sizes, abs(residual))
 
     usual = USUAL_ROUNDING * u * sizes

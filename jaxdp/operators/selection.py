@@ -30,6 +30,11 @@ class Selection(Tree):
     temperature: Array | None = None
     is_stochastic: ClassVar[bool] = False
 
+    @property
+    def least_size(self) -> Array | float:
+        """Entropy counts as a reward of this size in every state."""
+        return self.temperature if self.is_stochastic and self.temperature is not None else 0.0
+
     def __call__(self, q: Array, shuffle: Array | None = None) -> tuple[Array, Array]:
         """Each state's value, and a policy that attains it; `shuffle[s]` varies which."""
         raise NotImplementedError
