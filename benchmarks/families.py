@@ -120,6 +120,15 @@ def banded(rng, size, *, S):
     return Sparse(successors.clip(0, S - 1).astype(np.int32), weights, R, 0.99)
 
 
+def birth_death(rng, size, *, S=20_000, gamma=0.999):
+    """A queue with six speeds of service, whose cost grows with its length and with the speed."""
+    S, arrival, speeds = scaled(S, size), rng.uniform(0.34, 0.36), np.linspace(0.1, 0.6, 6)
+    successors = (np.arange(S)[:, None, None] + np.tile([-1, 0, 1], (6, 1))).clip(0, S - 1)
+    p = np.stack([speeds, 1 - arrival - speeds, np.full(6, arrival)], -1)
+    R = -np.sqrt(np.arange(S) / S)[:, None] - speeds**2
+    return Sparse(successors.astype(np.int32), np.tile(p, (S, 1, 1)), R, gamma)
+
+
 def masked(rng, size, *, S):
     """Of 64 actions, about four are allowed in each state."""
     model = garnet(rng, size, S=S, A=64, K=3)

@@ -44,6 +44,19 @@ def undiscounted(name, build):
     return case(f"gamma 1, {name}", *exact, target=3, cost=TIMES, baseline=near)
 
 
+def birth_death():
+    """Against policy iteration with sparse LU; and ten times the states in as much more time."""
+
+    def queue(name, S, gamma, **options):
+        build = partial(families.birth_death, S=S, gamma=gamma)
+        return case(f"birth-death, {name}", build, *SOLVE, **options)
+
+    for gamma in 0.995, 0.999, 0.9999:
+        yield queue(f"gamma {gamma}", 20_000, gamma, peers=[peers.QUANTECON["pi"]], target=3)
+    tenth = queue("a tenth of the size", 100_000, 0.999)
+    yield queue("a million states", 1_000_000, 0.999, target=10, cost=TIMES, baseline=tenth)
+
+
 def build_and_solve(model, tol):
     """From arrays on the device, so that what the MDP keeps counts as extra."""
     arrays = type(model)(*jax.block_until_ready(jax.device_put(model[:-1])), model.gamma)
@@ -90,6 +103,7 @@ def cases(options):
             "ten million states, backup", build=families.huge, target=10, cost=TIMES, baseline=tenth
         ),
         case("tiny model, warm call", tiny, *SOLVE, (), 0.2, WARM, **SINGLE),
+        *birth_death(),
         *first_calls(),
         importers.case(
             "table of a million rows",
