@@ -367,3 +367,83 @@ def test_a_model_keeps_its_band_when_its_probabilities_are_replaced():
 
     mdp = MDP(walk(100, 0.4), np.ones((100, 1)), mask=np.ones((100, 1), bool))
     assert jax.lax.scan(change, mdp, length=2)[0].P.band.width == 1
+
+
+@pytest.mark.parametrize("hole", [0, -1])
+def test_a_lake_on_which_one_can_dawdle_for_ever(hole, precision):
+    n = 24
+    row, column = np.divmod(np.arange(n * n), n)
+    steps = [(-1, 0), (0, 1), (1, 0), (0, -1)]
+    moves = np.stack(
+        [(row + i).clip(0, n - 1) * n + (column + j).clip(0, n - 1) for i, j in steps], 1
+    )
+    successors = moves[:, (np.arange(4)[:, None] + [0, 1, -1]) % 4]
+    p, worth = np.tile([0.8, 0.1, 0.1], (n * n, 4, 1)), np.append(np.full(n * n - 1, hole), 1.0)
+    tolerance = np.finfo(precision).eps ** 0.5
+
+    def swept(ends, choose):
+        v, before = worth, None
+        while before is None or (v - before).max() > 1e-15:
+            v, before = np.where(ends, worth, choose((p * v[successors]).sum(-1))), v
+        return v
+
+    for seed in range(3):
+        ends = np.append(np.random.default_rng(seed).random(n * n - 1) < 0.1, True)
+        R = np.zeros((n * n, 4))
+        sol = jaxdp.solve(MDP(Sparse(successors, p), R, terminal=ends, terminal_value=worth), 1.0)
+        exact, taken = swept(ends, lambda q: q.max(1)), (np.arange(n * n), np.asarray(sol.policy))
+        assert abs(sol.v - exact).max() - 1e-11 <= sol.error_bound <= 10 * tolerance
+        np.testing.assert_allclose(sol.v, exact, rtol=tolerance, atol=-hole * tolerance)
+        earned = swept(ends, lambda q, taken=taken: q[taken])
+        assert (exact - earned).max() <= sol.loss_bound + 1e-11
+
+
+def test_a_choice_that_rounding_hides_is_right_or_refused():
+    """Faster repair lengthens a life of 1e4 to 1e18 steps, by less than a roundoff in each."""
+    S, solved = 40, 0
+    successors = (np.arange(S)[:, None, None] + np.tile([1, -1, 0], (3, 1))).clip(0, S - 1)
+    for fastest in 0.105, 0.12, 0.14, 0.16, 0.2, 0.3:
+        repair = np.linspace(0.1, fastest, 3)
+        p = np.tile(np.stack([np.full(3, 0.1), repair, 0.9 - repair], -1), (S, 1, 1))
+        sol = jaxdp.solve(
+            MDP(Sparse(successors, p), np.ones(S), terminal=[S - 1]), 1.0, strict=False
+        )
+        exact = (np.cumsum((fastest / 0.1) ** np.arange(S - 1)) / 0.1).sum()
+        assert abs(sol.v[0] - exact) <= sol.error_bound
+        assert not sol.converged or abs(sol.v[0] / exact - 1) < 3.5e-4
+        solved += int(sol.converged)
+    assert solved >= 2
+
+
+def test_the_least_chance_that_a_queue_is_full():
+    S, service = 1000, np.array([0.31, 0.32, 0.315])
+    successors = (np.arange(S)[:, None, None] + np.tile([1, -1, 0], (3, 1))).clip(0, S - 1)
+    p = np.tile(np.stack([np.full(3, 0.3), service, 0.7 - service], -1), (S, 1, 1))
+    sol = jaxdp.solve_average(MDP(Sparse(successors, p), -1.0 * (np.arange(S) == S - 1)))
+    assert (sol.policy[1:] == 1).all()
+    np.testing.assert_allclose(sol.gain, -((15 / 16) ** (S - 1)) / 16, rtol=3.5e-4)
+
+
+def test_the_slope_of_a_time_to_overflow_is_right_or_nan():
+    S = 30
+
+    def exact(up):
+        return (np.cumsum(((1 - up) / up) ** np.arange(S - 1)) / up).sum()
+
+    @jax.jit
+    @jax.grad
+    def slope(up):
+        return jaxdp.solve(MDP(walk(S, up), np.ones(S), terminal=[S - 1]), 1.0).v[0]
+
+    for up in 0.5, 0.45, 0.42, 0.38, 0.3, 0.2:
+        if up > 0.4 or not np.isnan(slope(up)):
+            np.testing.assert_allclose(slope(up), exact(up + 1e-20j).imag / 1e-20, rtol=3.5e-3)
+
+
+def test_fifty_thousand_steps_of_backward_induction():
+    S, T = 200, 50_000
+    mdp = MDP(walk(S), np.zeros(S), terminal=[0, S - 1], terminal_value=np.arange(S) == S - 1)
+    v = np.eye(S)[-1]
+    for _ in range(T):
+        v[1:-1] = (v[:-2] + v[2:]) / 2
+    np.testing.assert_allclose(jaxdp.backward_induction(mdp, T, first_only=True).v, v, rtol=3.5e-3)

@@ -81,6 +81,9 @@ class Criterion(Tree, Generic[Reduced]):
     often_needs_certificate: ClassVar[bool] = False
     """Whether a plain call does best to compile the certificate at once."""
 
+    may_dawdle: ClassVar[bool] = False
+    """Whether a policy may take any time over an episode at no loss; see `lowest_values`."""
+
     is_one_number: ClassVar[bool] = False
     """Whether the answer is, so that its bound says all, however small some states' values are."""
 
@@ -105,6 +108,10 @@ class Criterion(Tree, Generic[Reduced]):
     def safe_rule(self, operator: Reduced) -> DecisionRule | None:
         """A rule whose values are finite, if not every rule's are."""
         return None
+
+    def lowest_values(self, operator: Reduced) -> Array:
+        """Values from which sweeps only rise, if dawdling is free and no loop costs; else -inf."""
+        return jnp.full(len(operator.R), -jnp.inf, operator.R.dtype)
 
     def bound(self, operator: Reduced, backup: Backup) -> ErrorBound:
         """The bound from a backup's residuals."""

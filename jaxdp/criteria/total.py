@@ -13,6 +13,7 @@ from typing import ClassVar, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.rounding import default_tolerance
 from jaxdp.core.status import Status, status_if
 from jaxdp.criteria.criterion import GUESSED_HORIZON, Criterion, ErrorBound, FixedPoint
 from jaxdp.criteria.discounted import macqueen
@@ -32,6 +33,7 @@ class Total(Criterion[StoppingOperator]):
 
     graph: EndComponents = None  # type: ignore[assignment]
     often_needs_certificate: ClassVar[bool] = True
+    may_dawdle: ClassVar[bool] = True
 
     def operator(self, operator: BellmanOperator, policy: Array | None) -> BellmanOperator:
         temperature = operator.selection.temperature
@@ -80,6 +82,14 @@ class Total(Criterion[StoppingOperator]):
     def safe_rule(self, operator: StoppingOperator) -> DecisionRule:
         policy = jnp.where(operator.discount.is_one, self.graph.way_out, best(operator.R)[1])
         return self._rule(policy, operator)
+
+    def lowest_values(self, operator: StoppingOperator) -> Array:
+        """A step that may end the episode may cost, as if it paid for a pit on ending."""
+        R, allowed = operator.R, operator.R > -jnp.inf
+        ending = operator.P.expect((~allowed.any(1)).astype(R.dtype))
+        pit = jnp.where(allowed & (R < 0), R / ending, 0).min() * (1 + default_tolerance(R.dtype))
+        applies = operator.discount.is_one & anywhere((R == 0) & (ending == 0))
+        return jnp.where(applies, jnp.maximum(pit, operator.stop), -jnp.inf)
 
     def _unreduced(self, given: BellmanOperator, reduced: StoppingOperator) -> StoppingOperator:
         """The model as it is, for the textbook's iterates. The certificate corrects the last."""

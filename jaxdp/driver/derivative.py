@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxdp.core.rounding import LENIENCY, Horizon, default_tolerance, roundoff
 from jaxdp.criteria.criterion import Root
 from jaxdp.linear.system import LinearSystem
 from jaxdp.linear.verified import solve_verified
@@ -19,9 +20,9 @@ from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.operators.by_state import spans_many_scales
 from jaxdp.operators.policy import DecisionRule, as_probs
 from jaxdp.xla.arrays import pick
-from jaxdp.xla.calculus import partial_jvp, refuse_differentiation, with_derivative_of
+from jaxdp.xla.calculus import is_moving, partial_jvp, refuse_differentiation, with_derivative_of
 from jaxdp.xla.control import varying
-from jaxdp.xla.reductions import anywhere
+from jaxdp.xla.reductions import anywhere, magnitude
 
 
 def differentiable(operator: BellmanOperator, root: Root, rule: DecisionRule, ok: Array) -> Root:
@@ -86,11 +87,32 @@ def _implicit_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
 
     _, (b, direct) = partial_jvp(lambda operator: equation(operator, root), operator, tangents[0])
     _, linear = jax.linearize(moved, 0 * known.w)
-    x = solve_linear(lambda x: -linear(x)[0], system, b, ok, fixed.is_by_state)
+    is_sound = ok
+    if fixed.discount.horizon is Horizon.ENDLESS and is_moving(tangents[0].P):
+        is_sound &= _has_resolved_differences(fixed, system, lax.stop_gradient(known.w), policy, ok)
+    x = solve_linear(lambda x: -linear(x)[0], system, b, is_sound, fixed.is_by_state)
     return root, change(x)._replace(q=direct + linear(x)[1])
 
 
 _implicit.defjvp(_implicit_jvp, symbolic_zeros=True)
+
+
+def _has_resolved_differences(
+    operator: BellmanOperator, system: LinearSystem, w: Array, policy: Array, ok: Array
+) -> Array:
+    """A change of P acts on the differences between values, which may be lost in their rounding.
+
+    That matters if, summed over an episode, it outweighs the differences and the value itself.
+    """
+    if system.is_relative:
+        return jnp.bool_(True)
+    tolerance = LENIENCY * default_tolerance(w.dtype)
+    spread = operator.expectation.of_change(system.chain, w)[1][:, 0]
+    terms = spread + abs(operator.selection.mean(operator.R, policy))
+    excess = jnp.where(system.stopping, 0, roundoff(w.dtype) * abs(w) - tolerance * terms)
+    needed = ok & operator.discount.is_one & anywhere(excess > 0)
+    lost = solve_verified(system, excess, needed, jnp.bool_(False)).x
+    return ~(needed & anywhere(~(lost <= tolerance * magnitude(w))))
 
 
 def solve_linear(

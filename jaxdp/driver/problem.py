@@ -67,6 +67,7 @@ class Settings(Tree):
             max_iterations=cap.astype(jnp.int32),
             wants_iterate=jnp.asarray(self.wants_iterate, bool),
             watched_iterations=jnp.int32(self.trace - 1 if self.method.is_textbook else 0),
+            most_rounding=jnp.full((), jnp.inf, dtype),
             aim=self.method.aim,
         )
 

@@ -31,7 +31,7 @@ from jaxdp.operators.by_state import StateErrors
 from jaxdp.operators.policy import as_probs
 from jaxdp.xla.control import select
 from jaxdp.xla.fusion import together
-from jaxdp.xla.reductions import extremes, magnitude, magnitudes
+from jaxdp.xla.reductions import anywhere, extremes, magnitude, magnitudes
 
 ATTEMPTS, POLISHES = 5, 4  # rounds, each of an upper and a lower run, to prove and to polish
 FAITHFUL_ATTEMPTS = 2  # that try the policy of an answer that is right state by state
@@ -161,7 +161,11 @@ def error_run(
     margin = jnp.where(state.polishes, 0, margin)
     equation, tol = criterion.with_margin(equation, v, side, margin, tol)
 
+    # Where dawdling is free, margins may add up without end. The last resort needs none.
+    has_resort = ~anywhere(criterion.lowest_values(operator) == -jnp.inf) & (R.shape[1] > 1)
+    is_bounded = has_resort & ~state.polishes & (not operator.selection.is_stochastic)
     stopping = main.stopping.replace(
+        most_rounding=jnp.where(is_bounded, margin, jnp.inf),
         tol=tol,
         has_tol=~state.polishes,
         max_iterations=jnp.maximum(main.stopping.max_iterations, LEAST_ITERATIONS),

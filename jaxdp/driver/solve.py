@@ -9,7 +9,7 @@ from jaxdp.criteria.criterion import Criterion
 from jaxdp.driver.certificate import run_alone, run_and_certify
 from jaxdp.driver.dead_ends import without_dead_ends
 from jaxdp.driver.derivative import differentiable
-from jaxdp.driver.last_resort import or_else_eliminate
+from jaxdp.driver.last_resort import or_last_resort
 from jaxdp.driver.monitor import Monitor
 from jaxdp.driver.problem import Problem, Settings
 from jaxdp.driver.report import Outcome, report
@@ -52,7 +52,7 @@ def _search(
     carry_out = run_and_certify if settings.certifies else run_alone
     answer, future, monitor = carry_out(criterion, reduced, settings.method, run, monitor)
     if operator.discount.horizon is Horizon.ENDLESS:
-        answer, future = or_else_eliminate(criterion, reduced, run.stopping, answer, future)
+        answer, future = or_last_resort(criterion, reduced, run.stopping, answer, future)
 
     q = operator.q_at(answer.v, future)
     fixed_point = criterion.restore(operator, answer.v, q, answer.rule, answer.status == 0)

@@ -72,6 +72,7 @@ class StoppingRule(Tree):
         tol: The bound to reach, if it `has_tol`.
         wants_iterate: Whether the answer is the iterate itself, not an estimate made from it.
         watched_iterations: For this many, too, only the iterate itself can end the run.
+        most_rounding: With more rounding error than this, the run is in vain.
         aim: The part of the default tolerance to go for.
     """
 
@@ -80,6 +81,7 @@ class StoppingRule(Tree):
     max_iterations: Array
     wants_iterate: Array
     watched_iterations: Array
+    most_rounding: Array
     aim: float = static()
 
     def tolerance(self, size: Array) -> Array:
@@ -169,6 +171,7 @@ def judge(
         before.status,
         status_if(~jnp.isfinite(bound.residual + bound.size), Status.OVERFLOW),
         criterion.diagnose(operator, backup, improvement, is_suspect, passes),
+        status_if(backup.rounding_error > rule.most_rounding, Status.PRECISION),
         status_if(is_stalled, Status.STALLED),
         status_if(is_capped & ~is_done & ~(is_even & (proven <= tolerance)), Status.MAX_ITERATIONS),
     )

@@ -115,6 +115,8 @@ class Cycles(NamedTuple):
         excess = inverse.solve(jnp.where(bases, 0, b - gain))
         at_anchor = system.anchored(excess)
         level = (gain + system.delta * at_anchor) / (system.delta + system.deflation)
+        if system.is_from_base:  # whoever asks for this bounds its error
+            return excess, jnp.bool_(True)
         x = jnp.where(deflated, (excess - at_anchor) + level, excess)
         return x, self._outweighs(x, inverse.solve(jnp.where(bases, 0, abs(b) + abs(gain))))
 

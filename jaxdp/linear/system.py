@@ -32,6 +32,7 @@ class LinearSystem(Tree):
         stops: The states whose row is `x = b`.
         anchor: State 0 or a stand-in; for a chain with several closed classes, one for each state.
         is_relative: Whether gamma is 1 and nothing stops, so that x holds relative values.
+        is_from_base: Whether elimination is to give those as 0 at its base, without the gain.
     """
 
     chain: Transitions
@@ -44,6 +45,7 @@ class LinearSystem(Tree):
     anchor: Array | None = None
     is_relative: bool = static(default=False)
     transposed: bool = static(default=False)
+    is_from_base: bool = static(default=False)
     may_deflate: bool = static(default=True)
     horizon: Horizon = static(default=Horizon.LONG)
 
@@ -140,7 +142,7 @@ class LinearSystem(Tree):
 
     def gain(self, x: Array) -> Array:
         """The gain that deflation took out of a solution."""
-        return self.deflation * self.anchored(x)[0]
+        return self.deflation * x[0]
 
     def to_sweeps(self, b: Array) -> Array:
         """The constant term of the sweeps."""

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxdp.core.inputs import count, refuse_oversize
-from jaxdp.core.rounding import roundoff
+from jaxdp.core.rounding import LENIENCY, default_tolerance, roundoff
 from jaxdp.core.status import Check, Status, first_failure, raise_for, status_if, status_of
 from jaxdp.core.tree import Tree, is_concrete, static
 from jaxdp.driver.solution import Solution
@@ -22,8 +22,6 @@ from jaxdp.xla.batching import in_chunks
 from jaxdp.xla.calculus import nan_derivatives, partial_jvp, spoiled, with_derivative_of
 from jaxdp.xla.control import varying
 from jaxdp.xla.reductions import extremes, first_true, magnitude
-
-WORST_BOUND = 0.02  # of the size of the values; worst-case rounding grows with the horizon
 
 
 def backward_induction(
@@ -98,14 +96,15 @@ class Induction(Tree):
 @jax.jit
 def _solve(job: Induction) -> Solution:
     status = first_failure(job.stages.status(), status_of(job.checks()))
-    values, policy, bound, size = _in_chunks(job)
+    values, policy, (bound, usual), size = _in_chunks(job)
     # An answer may be 0, so it can't be the only measure of size.
     first = abs(job.stages.model.rewards[:1024])
     typical = jnp.where(first < jnp.inf, first, 0).mean() / 100
+    tolerance = LENIENCY * default_tolerance(size.dtype) * jnp.maximum(size, typical)
     status = first_failure(
         status,
         status_if(~jnp.isfinite(size + bound), Status.OVERFLOW),
-        status_if(bound > WORST_BOUND * jnp.maximum(size, typical), Status.PRECISION),
+        status_if(usual > tolerance, Status.PRECISION),
     )
     ok = status == 0
     v, q, mixed = spoiled(nan_derivatives(values, ok), ok)
@@ -130,7 +129,7 @@ _in_chunks.defjvp(_in_chunks_jvp, symbolic_zeros=True)
 
 @jax.jit
 def _induct(job: Induction) -> Any:
-    """(v, q, probs and log_probs), the policy, the error bound and the size of the values.
+    """(v, q, probs and log_probs), the policy, the worst and the usual error, and the values' size.
 
     As elsewhere, v = w + level, so that long horizons don't pile up rounding in w.
     """
@@ -163,15 +162,13 @@ def _induct(job: Induction) -> Any:
         bottom, top = span(value)
         shift = jnp.clip(0, bottom, top)
         reach = jnp.maximum(-bottom, top)
-        error = lax.stop_gradient(
-            followed.rounding_error(size, reach + size)
-            + followed.summation_error(size)
-            + discount.error * (abs(level) + size)
-        )
+        drift = discount.error * (abs(level) + size)
+        error = followed.rounding_error(size, reach + size) + followed.summation_error(size) + drift
+        usual = roundoff(dtype) * reach + drift
         full = jnp.maximum(abs(bottom + level), abs(top + level))
         state = value - shift, level + shift, jnp.maximum(shift - bottom, top - shift)
         tables = (value, actions, q if job.keep_q else None, mixed, level) if keep else None
-        return state, (tables, jnp.stack([shift, error, lax.stop_gradient(full)]))
+        return state, (tables, lax.stop_gradient(jnp.stack([shift, error, usual, full])))
 
     bottom, top = span(final)
     state = final, jnp.zeros((), dtype), jnp.maximum(-bottom, top)
@@ -183,23 +180,25 @@ def _induct(job: Induction) -> Any:
         numbers = jnp.concatenate([first, numbers])
 
     value, actions, q, mixed, rough_level = tables
-    shifts, errors, sizes = numbers.T
+    shifts, errors, usual, sizes = numbers.T
     depth = math.ceil(math.log2(max(T, 1)))
     errors += (3 * depth + 4) * roundoff(dtype) * abs(shifts)
     later = jnp.append(shifts[1:], 0)[:T] * discount.gamma
-    levels, errors = _discounted_tails(jnp.stack([later, errors]), discount.delta, depth)
+    levels, errors, usual = _discounted_tails(
+        jnp.stack([later, errors, usual]), discount.delta, depth
+    )
     level = with_derivative_of(lax.stop_gradient(levels[: len(value)]), rough_level)
     size = jnp.maximum(magnitude(jnp.append(sizes, 0)), jnp.maximum(-bottom, top))
     bound = magnitude(jnp.append(errors, 0)) + 2 * roundoff(dtype) * size
-    bound, size = lax.stop_gradient((bound, size))
+    bounds, size = lax.stop_gradient(((bound, magnitude(jnp.append(usual, 0))), size))
     v = jax.vmap(lambda v: model.with_terminal_values(model.ended(v)))(value + level[:, None])
     q = None if q is None else jax.vmap(model.ended_q)(q + level[:, None, None])
     if job.first_only:
-        return *jax.tree.map(lambda x: x[0], ((v, q, mixed), actions)), bound, size
+        return *jax.tree.map(lambda x: x[0], ((v, q, mixed), actions)), bounds, size
     return (
         (jnp.concatenate([v, model.with_terminal_values(final)[None]]), q, mixed),
         actions,
-        bound,
+        bounds,
         size,
     )
 

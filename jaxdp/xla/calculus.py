@@ -26,11 +26,16 @@ def transpose(linear: Callable[[Array], Array], like: Array) -> Callable[[Array]
     return lambda y: pullback(y)[0]
 
 
+def is_moving(tangents: Any) -> bool:
+    """Whether some tangent isn't known to be zero."""
+    return not all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(tangents))
+
+
 def partial_jvp(function: Callable[[Any], Any], tree: Any, tangents: Any) -> Any:
     """`jax.jvp` along the tangents that aren't zero: one in R must not cost a pass over P."""
     leaves, structure = jax.tree.flatten(tree)
     directions = jax.tree.leaves(tangents)
-    moving = [i for i, tangent in enumerate(directions) if not isinstance(tangent, SymbolicZero)]
+    moving = [i for i, tangent in enumerate(directions) if is_moving(tangent)]
 
     def of_moving(*values: Array) -> Any:
         changed = dict(zip(moving, values, strict=True))
