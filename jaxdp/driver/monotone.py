@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.core.rounding import LENIENCY, default_tolerance, least_size
+from jaxdp.core.rounding import LENIENCY, default_tolerance, least_size, roundoff
 from jaxdp.core.status import Status
 from jaxdp.criteria.criterion import Criterion
 from jaxdp.driver.run import Estimate
@@ -19,7 +19,7 @@ from jaxdp.driver.stopping import StoppingRule
 from jaxdp.operators.bellman import BellmanOperator, Values
 from jaxdp.operators.policy import DecisionRule
 from jaxdp.xla.control import select, until_stable, varying
-from jaxdp.xla.reductions import anywhere, magnitudes
+from jaxdp.xla.reductions import anywhere, magnitude
 
 MOST_SWEEPS, MOST_READS = 10**6, 10**10  # the second counts entries of P
 
@@ -43,6 +43,14 @@ def enclose(
     most_sweeps = min(MOST_SWEEPS, MOST_READS // (operator.R.size * operator.P.width))
     applies, first_rule = ~anywhere(start == -jnp.inf), criterion.safe_rule(operator) or old.rule
 
+    def is_narrow(state: Rise) -> Array:
+        # With prizes and pits, a value may be 0 by chance.
+        sizes = jnp.maximum(abs(state.lower), -start) + least_size(zero.dtype)
+        allowed = LENIENCY * default_tolerance(zero.dtype) * sizes
+        return ~anywhere(
+            state.upper - state.lower > jnp.where(stopping.has_tol, stopping.tol, allowed)
+        )
+
     def sweep(state: Rise) -> tuple[Rise, Array]:
         v = Values(state.upper, zero)
         advantage, error = operator.advantages(v)
@@ -63,18 +71,12 @@ def enclose(
         rule, goes_on = select(has_risen & state.is_lower, greedy, state.rule), anywhere(has_risen)
         is_done = ~state.is_lower & ~anywhere(most > 0)
         state = Rise(lower, new, rule, state.is_lower & goes_on, is_done, count)
-        return state, ~is_done & (count < most_sweeps)
+        return state, ~is_done & (count < most_sweeps) & is_narrow(state)
 
     first = Rise(start, start, first_rule, jnp.bool_(True), jnp.bool_(False), jnp.int32(0))
-    lower, upper, rule, _, is_done, _ = until_stable(sweep, varying(first, old), applies)
-
-    # With prizes and pits, a value may be 0 by chance.
-    sizes = jnp.maximum(abs(lower), -start) + least_size(zero.dtype)
-    gap, relative_gap = magnitudes(upper - lower, (upper - lower) / sizes)
-    bound = gap + 2 * jnp.spacing(gap)
-    is_within = relative_gap <= LENIENCY * default_tolerance(zero.dtype)
-    is_within = is_done & jnp.where(stopping.has_tol, bound <= stopping.tol, is_within)
+    last = until_stable(sweep, varying(first, old), applies)
+    bound = magnitude(last.upper - last.lower) * (1 + 4 * roundoff(zero.dtype))
+    is_within = last.is_done & is_narrow(last) & (~stopping.has_tol | (bound <= stopping.tol))
     status = jnp.where(is_within, jnp.int32(Status.CONVERGED), old.status)
-    return old._replace(
-        v=Values(lower, zero), rule=rule, error_bound=bound, loss_bound=bound, status=status
-    )
+    v = Values(last.lower, zero)
+    return old._replace(v=v, rule=last.rule, error_bound=bound, loss_bound=bound, status=status)

@@ -39,6 +39,7 @@ LEAST_ITERATIONS = 10**6  # that those are allowed: the caller's cap is for the 
 FIRST_AIM, LATER_AIM = 2 / 3, 1 / 16  # the part of the tolerance that they may use up
 THINNING = 1e-3  # of the margin per step, at first and each time that it proves too wide
 LEAST_MARGIN = 4  # rounding errors of a solution for the error, which must fit well within it
+HOPELESS = 16  # margins; a run whose rounding is this large has run away
 POLISH_ROUNDING = 5  # roundoffs; times the horizon, the share of an error that polishing leaves
 
 
@@ -165,7 +166,7 @@ def error_run(
     has_resort = ~anywhere(criterion.lowest_values(operator) == -jnp.inf) & (R.shape[1] > 1)
     is_bounded = has_resort & ~state.polishes & (not operator.selection.is_stochastic)
     stopping = main.stopping.replace(
-        most_rounding=jnp.where(is_bounded, margin, jnp.inf),
+        most_rounding=jnp.where(is_bounded, HOPELESS * margin, jnp.inf),
         tol=tol,
         has_tol=~state.polishes,
         max_iterations=jnp.maximum(main.stopping.max_iterations, LEAST_ITERATIONS),
