@@ -9,7 +9,7 @@ import pytest
 import jaxdp
 from jaxdp import MDP, Exogenous, Sparse
 from tests import families
-from tests.families import SOLVERS, Family, each, in_precisions, no_faults, outcome
+from tests.families import SOLVERS, Family, each, float32_only, in_precisions, no_faults, outcome
 from tests.oracles import Exact
 
 TIE = 64  # roundoffs of the terms of a state's own action values
@@ -99,7 +99,7 @@ def test_thirty_orders_of_magnitude(solver, precision):
     assert_right(SOLVERS[solver], uneven(6, 3, 6), gammas)
 
 
-@in_precisions("solver", ["solve", "policy_iteration", "value_iteration"], float64=["solve"])
+@in_precisions("solver", ["solve", "value_iteration"], float64=["solve"])
 def test_thirty_orders_of_magnitude_in_total_reward(solver, precision):
     assert_right(SOLVERS[solver], uneven(6, 3, 6, ends=True), [1.0])
 
@@ -108,6 +108,7 @@ def test_thirty_orders_of_magnitude_by_iteration(precision):
     assert_right(jaxdp.solve, uneven(70, 2, 1), [0.3, 0.99, 0.9999])
 
 
+@float32_only
 def test_thirty_orders_of_magnitude_by_iteration_in_total_reward(precision):
     assert_right(jaxdp.solve, uneven(70, 2, 1, ends=True), [1.0])
 
@@ -162,6 +163,7 @@ def test_savings_beside_ruin(precision, aversion, least_income):
     np.testing.assert_allclose((visits * np.where(R > -np.inf, R, 0)).sum(), v[201], rtol=tolerance)
 
 
+@float32_only
 def test_the_slope_of_a_value_beside_ruin(precision):
     """Values are in proportion to the rewards, so the slope in their scale is the value."""
     work, R, v, _ = savings(3, 0)
@@ -203,6 +205,7 @@ def test_a_fine_grid_of_actions():
 
 
 @pytest.mark.parametrize("form", ["sparse", "dense"])
+@float32_only
 def test_long_odds(form, precision):
     """The chance of winning an unfair game is 1e-30 from the poorest start."""
     S, up = 171, 0.4

@@ -194,14 +194,16 @@ def close_round(
     """The better of the old answer and the new one, and the plan for the next round."""
     old, plan, polishes = state.answer, state.plan, state.polishes
     margin = _goal_and_margin(operator, stopping, state)[1]
-    base, upper = old._replace(v=state.base(operator)), state.last.answer
-    new, correction = _midpoint(criterion, operator, base, upper, lower, polishes)
+    base, upper = state.base(operator), state.last.answer
+    new, correction = _midpoint(criterion, operator, old._replace(v=base), upper, lower, polishes)
     # At gamma 1, each step of an episode has put a margin into the bound.
     is_measured = new.has_finished & ~operator.has_gain & ~polishes
     horizon = jnp.fmin(old.horizon, jnp.where(is_measured, new.error_bound / margin, jnp.inf))
     old, new = old._replace(horizon=horizon), new._replace(horizon=horizon)
 
-    proved = _proved(criterion, operator, stopping, old, new, correction, state.is_faithful)
+    proved = _proved(
+        criterion, operator, stopping, old._replace(v=base), new, correction, state.is_faithful
+    )
     afresh = new._replace(errors=jax.tree.map(jnp.maximum, upper.errors, lower.errors))
     new = select(polishes, select(state.restarts, afresh, _polished(operator, old, new)), proved)
     if operator.selection.is_stochastic:

@@ -72,7 +72,8 @@ class StoppingRule(Tree):
         tol: The bound to reach, if it `has_tol`.
         wants_iterate: Whether the answer is the iterate itself, not an estimate made from it.
         watched_iterations: For this many, too, only the iterate itself can end the run.
-        most_rounding: With more rounding error than this, the run is in vain.
+        most_rounding: With more rounding error than this, a run is in vain, once it has had the
+            time to prove that there is no answer.
         aim: The part of the default tolerance to go for.
     """
 
@@ -161,6 +162,7 @@ def judge(
     has_progressed = residual < PROGRESS * before.least_residual
     idle = jnp.where(has_progressed, 0, before.idle + 1)
     is_stalled = ~is_done & ~rule.is_watched(before) & (idle > 2 * states + PATIENCE)
+    is_in_vain = (backup.rounding_error > rule.most_rounding) & (count > 2 * EARLY)
 
     # If not, is there an answer at all?
     is_suspect = _is_slow(residual, backup.rounding_error, before) | (is_spent & (idle > 0))
@@ -171,7 +173,7 @@ def judge(
         before.status,
         status_if(~jnp.isfinite(bound.residual + bound.size), Status.OVERFLOW),
         criterion.diagnose(operator, backup, improvement, is_suspect, passes),
-        status_if(backup.rounding_error > rule.most_rounding, Status.PRECISION),
+        status_if(is_in_vain, Status.PRECISION),
         status_if(is_stalled, Status.STALLED),
         status_if(is_capped & ~is_done & ~(is_even & (proven <= tolerance)), Status.MAX_ITERATIONS),
     )

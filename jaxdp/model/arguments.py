@@ -89,9 +89,7 @@ def model_fields(
         if terminal is not None and terminal_value is None:
             R = without_prizes(R, P, A, terminal)
         R = jnp.broadcast_to(R[:, None], (S, A))
-    mask = None if mask is None else as_mask(mask, R.shape)
-    if mask is not None or replaces is not None:
-        R = masked(R, mask, replaces)
+    R, given_mask = masked(R, None if mask is None else as_mask(mask, R.shape), replaces)
     if start is not None:
         start = np.arange(S) == start if isinstance(start, int) and 0 <= start < S else start
         start = _broadcast(as_probabilities(start, "start"), (*batch, S), 1, "start")
@@ -106,7 +104,7 @@ def model_fields(
         start=start,
         reward_error=reward_error,
         terminal_value=terminal_value,
-        given_mask=mask,
+        given_mask=given_mask,
         outcome_rewards=outcome_rewards,
     )
 

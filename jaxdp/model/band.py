@@ -44,11 +44,7 @@ class Band(Tree):
             return None
         # Widths come in a few sizes, since each one is compiled for.
         step = 1 if width <= 1 else 4 if width <= 16 else 16
-        return cls(
-            None if order is None else as_indices(order, "order"),
-            as_indices(hubs, "hubs") if len(hubs) else None,
-            max(-(-width // step), 1) * step,
-        )
+        return cls(order, hubs if len(hubs) else None, max(-(-width // step), 1) * step)
 
     @classmethod
     def guess(cls, states: int) -> "Band | None":
@@ -84,9 +80,7 @@ def find_band(successors: Any, probabilities: Any, spill: Any = None) -> Band | 
     # No numbering does much better than this for a square grid.
     band = Band.of(S, width) if width <= 1.5 * math.sqrt(S) else _renumbered(moves, S)
     band = band and band.replace(is_sure=all(_holds(band, s, to, S) for s, to, _ in parts))
-    return (
-        jax.tree.map(lambda x: as_indices(np.tile(x, (*batch, 1)), "band"), band) if batch else band
-    )
+    return jax.tree.map(lambda x: as_indices(np.tile(x, (*batch, 1)), "band"), band)
 
 
 def _is_at_hand(tree: Any) -> bool:

@@ -12,6 +12,7 @@ from jaxdp.core.tree import Tree, is_concrete
 from jaxdp.model.arguments import for_members, wrapped
 from jaxdp.model.band import Band, find_band
 from jaxdp.model.computed import Computed
+from jaxdp.model.masks import Mask
 from jaxdp.model.mdp import MDP, tabulated
 from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.sparse import Sparse
@@ -74,7 +75,8 @@ def _with_the_same_fields(mdps: list[MDP]) -> list[MDP]:
     if differ("reward_error"):
         mdps = fill("reward_error", lambda m: np.zeros(m.R.shape, m.R.dtype))
     if differ("given_mask"):
-        mdps = fill("given_mask", lambda m: jnp.ones(m.R.shape, bool))
+        mdps = fill("given_mask", lambda m: Mask(jnp.ones(m.R.shape, bool)))
+        mdps = [Tree.replace(m, given_mask=Mask(m.explicit_mask)) for m in mdps]
     if differ("outcome_rewards"):
         width = max(_lister(m).width for m in mdps)
         mdps = [Tree.replace(m, outcome_rewards=_listed(m, width)) for m in mdps]

@@ -19,6 +19,7 @@ from jaxdp.model.arguments import as_transitions, for_members, model_fields, wra
 from jaxdp.model.checked import Model
 from jaxdp.model.computed import Computed, over_pairs
 from jaxdp.model.dense import Dense
+from jaxdp.model.masks import Mask
 from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.prizes import without_prizes
 from jaxdp.model.sparse import Sparse
@@ -55,7 +56,7 @@ class MDP(Tree):
     start: Array | None = None
     reward_error: Array | None = None
     terminal_value: Array | None = None
-    given_mask: Array | None = None
+    given_mask: Mask | None = None
     outcome_rewards: OutcomeRewards | None = None
     dead_ends: bool = static(default=False)
     normalize: bool = static(default=False)
@@ -140,6 +141,14 @@ class MDP(Tree):
         """Which actions are allowed, `[S, A]`."""
         return ~jnp.isneginf(self.R)
 
+    @property
+    def explicit_mask(self) -> Array | None:
+        """The `mask` that the model was given, if any: no new rewards allow what it forbids."""
+        if self.given_mask is None:
+            return None
+        with jax.ensure_compile_time_eval():
+            return self.mask if self.given_mask.table is None else self.given_mask.table
+
     def replace(self, **changes: Any) -> "MDP":
         """A new model, with some of the constructor's arguments changed.
 
@@ -148,7 +157,7 @@ class MDP(Tree):
         A new P that lists the same outcomes keeps their rewards, and `.R` is their new mean.
         """
         fields = {name: getattr(self, name) for name in KEPT}
-        fields["P"], mask = wrapped(self.P), self.given_mask
+        fields["P"], mask = wrapped(self.P), self.explicit_mask
         if isinstance(changes.get("P"), Sparse) and isinstance(self.P, Sparse):
             changes["P"] = changes["P"].with_band_of(self.P)
         if "R" not in changes:
@@ -163,8 +172,9 @@ class MDP(Tree):
         if "R" in changes and not changes.keys() & {"P", "terminal", "terminal_value"}:
             changes["R"] = self._without_new_prizes(changes["R"])
         mdp = MDP(**(fields | changes))
-        if mask is not None and mdp.given_mask is None:  # a `scan` needs the same structure
-            vars(mdp)["given_mask"] = jnp.ones(mdp.R.shape, bool)
+        # `scan` and `cond` need the same structure, so what is now forbidden stands for the mask.
+        if self.given_mask and self.given_mask.table is None and not is_concrete(mdp.R):
+            vars(mdp)["given_mask"] = self.given_mask
         return mdp
 
     def _without_new_prizes(self, R: Any) -> Any:

@@ -324,8 +324,8 @@ class BellmanOperator(Tree):
 
     def own_rounding(self, backup: Backup) -> Array:
         """The error of each state's own backup, unless its terms cancel."""
-        (w, gain), best = backup.v, jnp.where(backup.best > -jnp.inf, backup.best, backup.v.w)
-        return self.arithmetic_error(abs(w), abs(best - w) + abs(gain))
+        w, gain = backup.v
+        return self.arithmetic_error(abs(w), abs(backup.greedy.residual) + abs(gain))
 
     def advantages(self, v: Values) -> tuple[Array, Array]:
         """`q - v` for each pair, and a bound on each one's error.

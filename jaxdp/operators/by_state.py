@@ -40,7 +40,7 @@ def resolve(operator: BellmanOperator, backup: Backup) -> tuple[Backup, StateErr
     level, residual = operator.discount.level(gain), operator.counted(residual)
     v = abs(operator.counted(w + level))
     sizes = jnp.maximum(v, operator.chain(rule, w).expect(v)[:, 0])
-    sizes += abs(gain) + operator.selection.least_size
+    sizes += jnp.where(operator.discount.is_one, abs(gain), 0) + operator.selection.least_size
     rounding = operator.arithmetic_error(sizes, abs(residual))
 
     usual = USUAL_ROUNDING * u * sizes

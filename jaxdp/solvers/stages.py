@@ -79,7 +79,7 @@ class Stages(Tree):
             rewards = as_floats(rewards, "rewards").astype(dtype)
             if rewards.shape != (T, S, A):
                 raise ValueError(f"rewards must have shape {(T, S, A)}, not {rewards.shape}")
-            allowed = still_allowed(rewards, model.rewards, mdp.given_mask)
+            allowed = still_allowed(rewards, model.rewards, mdp.explicit_mask)
             model = model.replace(reward_error=None)
         if transitions is not None:
             transitions = as_transitions(transitions, "transitions", mdp.normalize)
