@@ -20,10 +20,10 @@ from jaxdp.linear.iterative import solve_iteratively
 from jaxdp.linear.solver import Correction, DirectSolver, Experience, Request
 from jaxdp.linear.system import LinearSystem
 from jaxdp.xla.batching import when_seldom
-from jaxdp.xla.control import select, when
+from jaxdp.xla.control import batch_mean, select, when
 from jaxdp.xla.fusion import together
 from jaxdp.xla.reductions import anywhere
-from jaxdp.xla.thresholds import SMALL_BUDGET, SMALL_STATES, TRIVIAL_COST, few_states
+from jaxdp.xla.thresholds import SMALL_BUDGET, SMALL_STATES, TRIVIAL_COST, few_members, few_states
 
 DIRECT_SOLVERS: list[DirectSolver] = [Doubling(), Banded(), LU(), DenseElimination()]
 # Elimination's error, in roundoffs, is about this much and a share of its depth; measured.
@@ -76,7 +76,8 @@ def solve_approximately(
         return when(is_wanted, lambda old: directly(old, system, b), otherwise)
 
     if system.size <= SMALL_STATES:  # it is cheap to solve in full, one way or the other
-        is_affordable, budget = is_wanted, jnp.int32(SMALL_BUDGET)
+        is_straggler = batch_mean(is_wanted.astype(b.dtype)) < few_members()
+        is_affordable, budget = is_wanted, jnp.where(is_straggler, 0, jnp.int32(SMALL_BUDGET))
     else:
         is_cheap = cost <= TRIVIAL_COST
         is_affordable = is_wanted & ((request.budget >= cost) | is_cheap)

@@ -8,7 +8,7 @@ from jax import Array
 from jaxdp.core.rounding import roundoff
 from jaxdp.linear.bicgstab import bicgstab
 from jaxdp.linear.solver import LEAST_KRYLOV_BUDGET, Correction, Experience, Request
-from jaxdp.linear.sweeps import BLOCK, Attempt, sweeps
+from jaxdp.linear.sweeps import Attempt, block_of, sweeps
 from jaxdp.linear.system import LinearSystem
 from jaxdp.xla.batching import in_chunks
 from jaxdp.xla.control import select, true_unless_batched, when
@@ -56,7 +56,7 @@ def _iterate(
     if has_krylov:
         slowest = jnp.where(may_switch, SLOW, jnp.inf).astype(dtype)
     else:  # go on only while on course to beat a direct solve
-        slowest = goal ** (BLOCK / budget.astype(dtype))
+        slowest = goal ** (block_of(system) / budget.astype(dtype))
     size, goal, may_switch, slowest = together((size, goal, may_switch, slowest))
     swept, before = sweeps(
         narrow, narrow.to_sweeps((b / size).astype(dtype)), goal, budget, slowest

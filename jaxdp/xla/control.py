@@ -27,6 +27,17 @@ def _batch_max_rule(size: int, batched: list[bool], value: Array) -> tuple[Array
 
 
 @jax.custom_batching.custom_vmap
+def batch_mean(value: Array) -> Array:
+    """The mean of a value among the members of all enclosing `vmap`s."""
+    return value
+
+
+@batch_mean.def_vmap
+def _batch_mean_rule(size: int, batched: list[bool], value: Array) -> tuple[Array, bool]:
+    return batch_mean(value.mean(0) if batched[0] else value), False
+
+
+@jax.custom_batching.custom_vmap
 def true_unless_batched(flag: Array) -> Array:
     """`flag`, where `batch_max(flag)` is known to hold. Without `vmap` it is then a constant."""
     return flag | True  # which XLA folds, and `shard_map` still sees as varying

@@ -29,3 +29,8 @@ def few_states() -> int:
 def sequential_cost(steps: int) -> int:
     """The least that so many steps in a row cost, in sweeps. A GPU launches kernels for each."""
     return 1 if on_cpu() else steps
+
+
+def few_members() -> float:
+    """With less than this share of a batch left, solving each directly beats sweeping them all."""
+    return 0.25 if on_cpu() else 0.0
