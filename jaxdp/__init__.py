@@ -28,6 +28,7 @@ from jaxdp.solvers.infinite import (
     truncated_policy_iteration,
     value_iteration,
 )
+from jaxdp.solvers.reach import reach
 from jaxdp.solvers.steps import bellman, greedy, q_values
 
 __version__ = "0.1.0"
@@ -57,6 +58,7 @@ __all__ = [
     "policy_iteration",
     "problems",
     "q_values",
+    "reach",
     "read_csv",
     "simulate",
     "solve",

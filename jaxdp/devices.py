@@ -13,6 +13,7 @@ from jaxdp.model.arguments import wrapped
 from jaxdp.model.computed import Computed
 from jaxdp.model.dense import Dense
 from jaxdp.model.mdp import MDP
+from jaxdp.model.ragged import Ragged
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.split import Split
 
@@ -61,7 +62,7 @@ def split_states(mdp: MDP, mesh: Mesh | None = None) -> MDP:
     """
     line, S = _line(mesh), mdp.num_states
     split, whole = NamedSharding(line, SPLIT), NamedSharding(line, WHOLE)
-    P = wrapped(mdp.P)
+    P = mdp.P.padded() if isinstance(mdp.P, Ragged) else wrapped(mdp.P)
     if isinstance(P, Split) or mdp.R.ndim != 2:
         raise ValueError("split_states takes one model that isn't split yet; see split_batch")
     padding = -S % line.size if isinstance(P, Dense | Sparse) else 0
@@ -77,6 +78,7 @@ def split_states(mdp: MDP, mesh: Mesh | None = None) -> MDP:
         P = Dense(rows(P.P, padding))
     elif isinstance(P, Sparse):
         P = Sparse(rows(P.successors), rows(P.probabilities), jax.device_put(P.spill, whole))
+        P = P.replace(order=None)  # a sweep would leave all devices but one idle
     else:
         P = jax.device_put(P.replace(sharding=split) if isinstance(P, Computed) else P, whole)
     # What has a row for each state goes with it.

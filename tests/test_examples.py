@@ -47,6 +47,18 @@ def test_batch(example):
         assert abs(solutions.v[-1] - earned).max() <= solutions.error_bound[-1]
 
 
+def test_slippery_lake(example):
+    P, v = np.asarray(example.lake.to_dense().P, float), example.goal.astype(float)
+    for step in range(1, 5000):
+        v = np.where(
+            example.goal | example.holes, example.goal, (P / P.sum(2)[..., None] @ v).max(1)
+        )
+        if step == example.DEADLINE:
+            np.testing.assert_allclose(example.hurried.v, v, 1e-5)
+    np.testing.assert_allclose(example.patient.v, v, 7e-4)
+    assert 0 < example.hurried.v[0] < example.patient.v[0]
+
+
 def test_random_walk(example):
     assert "the limit\n[[  0. -14. -20. -22.]" in example.printed
     assert "k = 10\n[[ 0.  -6.1 -8.4 -9. ]" in example.printed

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxdp
+from benchmarks.protocols import layered
 from jaxdp import MDP, problems
 from jaxdp.operators.bellman import BellmanOperator
 from tests.families import assert_close, random_mdp
@@ -75,6 +76,22 @@ def test_a_float32_model_stays_float32_beside_float64_numbers(float64):
     with strictly():
         results = {name: jax.eval_shape(call, mdp) for name, call in CALLS.items()}
     assert {name: x.dtype for name, x in results.items()} == dict.fromkeys(CALLS, np.float32)
+
+
+def test_a_layered_model_under_strict_settings(float64):
+    model = layered(np.random.default_rng(0), 30, 10, 0.3)
+    rows, rewards = model.P.astype("f"), -model.rewards.astype("f")
+    uniform = np.ones((300, 61), "f")
+
+    def calls(rewards):
+        mdp = jaxdp.from_pairs(model.states, 15 * model.actions, rows, rewards, dead_ends=True)
+        chances = [jaxdp.reach(mdp, [0], horizon=T, minimize=bool(T)).v for T in (None, 3)]
+        gain = jaxdp.solve_average(mdp.replace(dead_ends=False), multichain=True).gain
+        ended = jaxdp.solve(mdp, 1.0, must_end=True).v
+        return *chances, gain, ended, jaxdp.evaluate(mdp, uniform, 0.9).v
+
+    with strictly():
+        assert {x.dtype for x in jax.eval_shape(calls, rewards)} == {np.dtype("f")}
 
 
 def test_plain_calls_are_right_under_strict_settings():

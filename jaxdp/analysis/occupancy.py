@@ -14,7 +14,7 @@ from jaxdp.core.rounding import Horizon
 from jaxdp.core.status import Status, first_failure, raise_for, status_if
 from jaxdp.graph.classes import recurrent_states
 from jaxdp.graph.episodes import absorbing
-from jaxdp.graph.reachability import reachable
+from jaxdp.graph.reachability import Graph
 from jaxdp.model.checks import as_start
 from jaxdp.model.folds import normalised
 from jaxdp.model.mdp import MDP
@@ -75,7 +75,7 @@ def _occupancy(walk: Walk, normalize: bool, per_step: bool) -> tuple[Array, Arra
             stops = recurrent_states(fixed.P.compact(), len(probs), undiscounted, probs.dtype)
             endless = stops & ~absorbing(*lax.stop_gradient((model.P, model.R)))
             everywhere = jnp.ones(chain.R.shape, bool)
-            seen = reachable(fixed.P, everywhere, walk.law() > 0, endless, probs.dtype)
+            seen = Graph(fixed.P, None, probs.dtype).reachable(everywhere, walk.law() > 0, endless)
             status = first_failure(status, status_if(seen & endless, Status.UNBOUNDED))
             stops |= False if model.terminal is None else model.terminal
         else:

@@ -46,8 +46,8 @@ class Status(enum.IntEnum):
     )
     GAIN_VARIES = (
         5,
-        "the gain differs between states, because some can't reach others; solve each closed set "
-        "of states as a model of its own, or use solve with gamma < 1",
+        "the gain differs between states, because some can't reach others; pass "
+        "multichain=True for a gain in each state",
     )
     SEVERAL_CLASSES = (
         6,
@@ -74,7 +74,7 @@ class Status(enum.IntEnum):
         "mask=",
     )
     NO_ACTION = 12, f"a state has no allowed action; {NO_ACTION_REMEDY}"
-    BAD_GAMMA = 13, "gamma must lie in [0, 1]"
+    BAD_GAMMA = 13, "gamma must lie in [0, 1], and be 1 with must_end"
     BAD_TEMPERATURE = 14, "temperature must be positive and finite; None gives the hard maximum"
     BAD_POLICY = 15, "a policy must give each state an allowed action, or a distribution over them"
     BAD_START = 16, "start must be a state's number, or a probability for each state"

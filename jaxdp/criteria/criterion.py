@@ -10,6 +10,7 @@ from jaxdp.core.status import Status
 from jaxdp.core.tree import Tree
 from jaxdp.methods.method import Method, Start
 from jaxdp.model.checked import Model
+from jaxdp.model.listing import Listing
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
 from jaxdp.operators.policy import DecisionRule
 from jaxdp.xla.arrays import pick
@@ -78,6 +79,9 @@ class FixedPoint(NamedTuple):
 class Criterion(Tree, Generic[Reduced]):
     """What is maximised. `Reduced` is the kind of operator that the loop iterates for it."""
 
+    listing: Listing | None = None
+    """The operator's entries in order, if the model has one and the criterion has a use for it."""
+
     often_needs_certificate: ClassVar[bool] = False
     """Whether a plain call does best to compile the certificate at once."""
 
@@ -86,6 +90,9 @@ class Criterion(Tree, Generic[Reduced]):
 
     is_one_number: ClassVar[bool] = False
     """Whether the answer is, so that its bound says all, however small some states' values are."""
+
+    searches: ClassVar[bool] = False
+    """Whether `reduce` searches the model's graph."""
 
     def operator(self, operator: BellmanOperator, policy: Array | None) -> BellmanOperator:
         """The operator whose fixed point is asked for: the model's, or that of a policy."""
@@ -98,6 +105,14 @@ class Criterion(Tree, Generic[Reduced]):
     def reduce(self, operator: BellmanOperator, needed: Array) -> tuple[Self, Reduced]:
         """An operator with a single fixed point, and the criterion with what that took."""
         return self, cast(Reduced, operator)
+
+    def presume(self, operator: BellmanOperator) -> tuple[Self, Reduced]:
+        """`reduce` without the search, for a solve that proves it to have been needless."""
+        return self.reduce(operator, jnp.bool_(False))
+
+    def is_as_presumed(self) -> Array:
+        """Whether `reduce` found no more than `presume` does."""
+        return jnp.bool_(True)
 
     def adapt(
         self, given: BellmanOperator, reduced: Reduced, method: Method, start: Start

@@ -17,21 +17,30 @@ from jaxdp.core.rounding import default_tolerance
 from jaxdp.core.status import Status, status_if
 from jaxdp.criteria.criterion import GUESSED_HORIZON, Criterion, ErrorBound, FixedPoint
 from jaxdp.criteria.discounted import macqueen
-from jaxdp.graph.episodes import EndComponents, absorbing, decompose
-from jaxdp.graph.reachability import approach, closed_part, may_enter
+from jaxdp.graph.episodes import EndComponents, absorbing, decompose, presume
+from jaxdp.graph.reachability import Graph, closed_part, may_enter
 from jaxdp.methods.method import Method, Start
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
 from jaxdp.operators.optimal_stopping import StoppingOperator, exits
 from jaxdp.operators.policy import DecisionRule, as_probs, likely, resting
-from jaxdp.xla.arrays import lookup
+from jaxdp.xla.arrays import lookup, pick
 from jaxdp.xla.control import select, when
 from jaxdp.xla.reductions import anywhere, best, extremes, first_true
 
 
 class Total(Criterion[StoppingOperator]):
-    """E sum_t r_t. `graph` is there once the model has been reduced."""
+    """E sum_t r_t
+
+    Attributes:
+        graph: It is there once the model has been reduced, unless it was known before.
+        ends: If given, an episode must reach one of these states: no free loop will do.
+        worth: What stopping pays.
+    """
 
     graph: EndComponents = None  # type: ignore[assignment]
+    ends: Array | None = None
+    worth: Array | None = None
+    searches: ClassVar[bool] = True
     often_needs_certificate: ClassVar[bool] = True
     may_dawdle: ClassVar[bool] = True
 
@@ -46,15 +55,54 @@ class Total(Criterion[StoppingOperator]):
             selection=operator.selection.replace(temperature=temperature)
         ).follow(policy)
 
+    def check(self, operator: BellmanOperator) -> Array:
+        return status_if(self.must_end & ~operator.discount.is_one, Status.BAD_GAMMA)
+
     def reduce(self, operator: BellmanOperator, needed: Array) -> tuple[Self, StoppingOperator]:
         """Without free loops, and without needless risks of never ending."""
-        loops_are_free = not operator.selection.is_stochastic  # or else they earn entropy
-        graph = decompose(operator.P, operator.R, loops_are_free, needed & operator.discount.is_one)
-        R = jnp.where(graph.free | (graph.risky & ~graph.improper[:, None]), -jnp.inf, operator.R)
+        needed &= operator.discount.is_one
+        free, allowed = self._free(operator) & needed, (operator.R != -jnp.inf) & needed
+        graph = self.graph or decompose(self._moves(operator), free, allowed, self.ends)
+        return self._reduced(operator, graph)
+
+    def presume(self, operator: BellmanOperator) -> tuple[Self, StoppingOperator]:
+        free = self._free(operator) & operator.discount.is_one
+        graph = self.graph or presume(self._moves(operator), free, self.ends)
+        return self._reduced(operator, graph)
+
+    def is_as_presumed(self) -> Array:
+        graph = self.graph
+        return ~anywhere(
+            graph.improper | (graph.component != jnp.arange(len(graph.component), dtype=jnp.int32))
+        )
+
+    def _moves(self, operator: BellmanOperator) -> Graph:
+        return Graph(operator.P, self.listing, operator.R.dtype)
+
+    def _free(self, operator: BellmanOperator) -> Array:
+        """The pairs that pay nothing. Under a soft maximum only an end earns no entropy."""
+        P, R = operator.P, operator.R
+        return (R == 0) & (not operator.selection.is_stochastic or absorbing(P, R)[:, None])
+
+    @property
+    def must_end(self) -> bool:
+        """Whether only `ends` may stop."""
+        return self.ends is not None
+
+    @property
+    def _worth(self) -> Array | float:
+        return 0.0 if self.worth is None else self.worth
+
+    def _reduced(
+        self, operator: BellmanOperator, graph: EndComponents
+    ) -> tuple[Self, StoppingOperator]:
+        # An improper state's loops must be shown to cost, unless no loop is allowed anyway.
+        is_needless = graph.risky if self.must_end else graph.risky & ~graph.improper[:, None]
+        R = jnp.where(graph.free | is_needless, -jnp.inf, operator.R)
         _, highest = extremes(operator.selection(R)[0])
         reduced = StoppingOperator(
             **vars(operator.replace(R=R)),
-            stop=jnp.where(graph.may_stop, 0, -jnp.inf).astype(R.dtype),
+            stop=jnp.where(graph.may_stop, self._worth, -jnp.inf).astype(R.dtype),
             component=graph.component,
             ignored=jnp.zeros(len(R), bool),
             least_cost=-highest,
@@ -76,18 +124,34 @@ class Total(Criterion[StoppingOperator]):
         if method.is_textbook:
             return reduced, Start(w, self._repaired(reduced, Start(w, start.rule)))
         if w is None:
-            return reduced, Start(None, self.safe_rule(reduced))
+            return reduced, Start(None, self._first_rule(reduced))
         return reduced, Start(w)
 
+    def _first_rule(self, operator: StoppingOperator) -> DecisionRule:
+        """Where nothing costs, go on: among states that stop, news moves one step an iteration."""
+        safe, (top, greedy) = self.safe_rule(operator), best(operator.R)
+        policy = jnp.where(pick(operator.R, safe.policy) < top, greedy, safe.policy)
+        never_stops = operator.replace(stop=jnp.full_like(operator.stop, -jnp.inf))
+        costs = anywhere((operator.R < 0) & (operator.R > -jnp.inf))
+        return select(costs, safe, never_stops.decide(top, policy)[1])
+
     def safe_rule(self, operator: StoppingOperator) -> DecisionRule:
-        policy = jnp.where(operator.discount.is_one, self.graph.way_out, best(operator.R)[1])
-        return self._rule(policy, operator)
+        steps, way_out = self.graph.way_out
+        policy = jnp.where(operator.discount.is_one, way_out, best(operator.R)[1])
+        rule = self._rule(policy, operator)
+        if not self.must_end:
+            return rule
+        # A component that may not stop is left by its state nearest to the end.
+        return rule.replace(
+            source=operator.decide(-steps.astype(operator.R.dtype), policy)[1].source
+        )
 
     def lowest_values(self, operator: StoppingOperator) -> Array:
         """A step that may end the episode may cost, as if it paid for a pit on ending."""
         R, allowed = operator.R, operator.R > -jnp.inf
-        ending = operator.P.expect((~allowed.any(1)).astype(R.dtype))
+        ending = operator.P.expect((~allowed.any(1) & (operator.stop > -jnp.inf)).astype(R.dtype))
         pit = jnp.where(allowed & (R < 0), R / ending, 0).min() * (1 + default_tolerance(R.dtype))
+        pit = pit if self.worth is None else jnp.minimum(pit, self.worth.min())
         applies = operator.discount.is_one & anywhere((R == 0) & (ending == 0))
         return jnp.where(applies, jnp.maximum(pit, operator.stop), -jnp.inf)
 
@@ -115,7 +179,7 @@ class Total(Criterion[StoppingOperator]):
 
     def _repaired(self, operator: StoppingOperator, start: Start) -> DecisionRule:
         """The first policy, with a way out for each state from which it would never stop."""
-        R, wish, way_out = operator.R, start.rule, self.graph.way_out
+        R, wish, way_out = operator.R, start.rule, self.graph.way_out.actions
         if wish is None:
             w = jnp.zeros_like(operator.stop) if start.w is None else start.w
             wish = operator.greedy(
@@ -123,7 +187,9 @@ class Total(Criterion[StoppingOperator]):
             )
         taken = (as_probs(wish.policy, R) > 0) & operator.discount.is_one
         usable = taken & ~(taken & (R == -jnp.inf)).any(1, keepdims=True)
-        keep = approach(operator.P, usable, self.graph.may_stop, R.dtype)[0] | operator.has_gain
+        keep = (
+            self._moves(operator).approach(usable, self.graph.may_stop).reaches | operator.has_gain
+        )
         if wish.policy.ndim == 2:
             keep, way_out = keep[:, None], as_probs(way_out, R)
         return self._rule(jnp.where(keep, wish.policy, way_out), operator)
@@ -200,7 +266,7 @@ class Total(Criterion[StoppingOperator]):
         self, given: BellmanOperator, v: Values, q: Array, rule: DecisionRule, converged: Array
     ) -> FixedPoint:
         graph, (stops, _) = self.graph, exits(rule)
-        v = v._replace(w=jnp.where(stops & converged, 0, v.w))
+        v = v._replace(w=jnp.where(stops & converged, self._worth, v.w))
         q = jnp.where(graph.risky & converged, -jnp.inf, q)
         rule = DecisionRule(self._steered(given, rule), stops | graph.improper)
         return super().restore(given, v, q, rule, converged)._replace(improper=graph.improper)
@@ -209,6 +275,6 @@ class Total(Criterion[StoppingOperator]):
         """Actions that carry out a rule: within a component, make for the state that leaves it."""
         graph, R, (stops, source) = self.graph, given.R, exits(rule)
         leaves = (source == jnp.arange(len(R), dtype=jnp.int32)) & ~stops
-        _, inner = approach(given.P, graph.free & ~stops[:, None], leaves, R.dtype)
+        _, inner = self._moves(given).approach(graph.free & ~stops[:, None], leaves)
         idle = first_true(jnp.where(graph.improper[:, None], R != -jnp.inf, graph.free))
         return jnp.where(stops, idle, jnp.where(leaves, rule.policy, inner))

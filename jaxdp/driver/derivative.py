@@ -77,7 +77,7 @@ def _implicit_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
 
     def change(x: Array) -> Root:
         """What a solution of the linear system stands for."""
-        gain = jnp.where(ok, system.deflation, 0) * x[0]
+        gain = system.replace(deflation=jnp.where(ok, system.deflation, 0)).gain(x)
         return Root(
             x, fixed.discount.level(gain), jnp.where(fixed.discount.is_one, gain, 0), known.q
         )

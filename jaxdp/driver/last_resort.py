@@ -17,6 +17,8 @@ from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.xla.batching import when_seldom
 from jaxdp.xla.control import select
 
+QUICK_ELIMINATION = 100  # sweeps; along so narrow a band, an enclosure would take millions
+
 
 def or_last_resort(
     criterion: Criterion,
@@ -33,7 +35,8 @@ def or_last_resort(
     if criterion.may_dawdle and operator.R.shape[1] > 1:
         resorts.append(enclose)
     if eliminator:
-        resorts.append(functools.partial(eliminate, eliminator))
+        place = 0 if eliminator.cost <= QUICK_ELIMINATION else len(resorts)
+        resorts.insert(place, functools.partial(eliminate, eliminator))
 
     def attempt(
         resort: Callable[..., Estimate], old: Any, criterion: Any, operator: Any, *rest: Any

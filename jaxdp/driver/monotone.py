@@ -45,7 +45,8 @@ def enclose(
 
     def is_narrow(state: Rise) -> Array:
         # With prizes and pits, a value may be 0 by chance.
-        sizes = jnp.maximum(abs(state.lower), -start) + least_size(zero.dtype)
+        pit = jnp.minimum(-start, magnitude(state.lower))
+        sizes = jnp.maximum(abs(state.lower), pit) + least_size(zero.dtype)
         allowed = LENIENCY * default_tolerance(zero.dtype) * sizes
         return ~anywhere(
             state.upper - state.lower > jnp.where(stopping.has_tol, stopping.tol, allowed)

@@ -3,7 +3,7 @@
 from jaxdp.core.rounding import Horizon
 from jaxdp.core.status import Status, enforce
 from jaxdp.core.tree import is_concrete
-from jaxdp.driver.problem import Problem
+from jaxdp.driver.problem import Problem, Step
 from jaxdp.driver.solution import Solution
 from jaxdp.driver.solve import solve
 from jaxdp.methods.inexact import InexactPolicyIteration
@@ -11,6 +11,14 @@ from jaxdp.methods.inexact import InexactPolicyIteration
 
 def solve_now(problem: Problem) -> Solution:
     """The solution, or an error. What few answers need is compiled only once one does."""
+    if Step.SWEEP in (steps := problem.settings.steps):
+        solution = solve(problem.with_settings(steps=Step.SWEEP))
+        if not is_concrete(solution.status):
+            return solve(problem)
+        if solution.status.item() == Status.CONVERGED:
+            return solution
+        problem = problem.with_settings(steps=steps & ~Step.SWEEP)
+
     certifies = problem.criterion.often_needs_certificate
     lenient = problem.with_settings(strict=False)  # an error carries the last iterate
     first_try = lenient.replace(parameters=problem.parameters.replace(horizon=Horizon.LONG))
@@ -25,7 +33,14 @@ def solve_now(problem: Problem) -> Solution:
         solution = certified.replace(iterations=solution.iterations, trace=solution.trace)
     elif status == Status.CONVERGED:
         return solution
-    elif status.is_bad_input:
+    return checked(solution, problem)
+
+
+def checked(solution: Solution, problem: Problem) -> Solution:
+    """The solution; or, in a plain call, the error that its status stands for."""
+    if not is_concrete(solution.status, problem):
+        return solution
+    if Status(solution.status.item()).is_bad_input:
         enforce(problem.model.checks() + problem.checks())
     return solution.check() if problem.settings.strict else solution
 
@@ -40,4 +55,5 @@ def _continued(problem: Problem, solution: Solution) -> Problem:
         max_iterations=float("inf"),
         wants_iterate=False,
         trace=0,
+        steps=Step.ITERATE,
     )

@@ -1,9 +1,10 @@
 """One call of an infinite-horizon solver, in a form that `jit` takes."""
 
+import enum
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdp.core.status import Check, Status
 from jaxdp.core.tree import Tree, static
@@ -13,11 +14,25 @@ from jaxdp.driver.stopping import StoppingRule
 from jaxdp.methods.method import Method, Start
 from jaxdp.model.checked import Model
 from jaxdp.model.checks import policy_checks, value_checks
+from jaxdp.model.listing import Listing
 from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.operators.parameters import Parameters
-from jaxdp.operators.policy import DecisionRule, as_actions, effective
+from jaxdp.operators.policy import DecisionRule, as_actions, as_probs, effective
 
 MOST_ITERATIONS = 2.0**30  # a larger cap would overflow the counter
+
+
+class Step(enum.Flag):
+    """The ways to solve that are compiled. Each is taken only if those before it fail.
+
+    Attributes:
+        SWEEP: In the model's order, without a search of its graph.
+        SWEEP_REDUCED: The same, after a search that has found free loops or traps.
+        ITERATE: By the method, on the whole model.
+    """
+
+    SWEEP, SWEEP_REDUCED, ITERATE = 1, 2, 4
+    ALL = SWEEP | SWEEP_REDUCED | ITERATE
 
 
 class Settings(Tree):
@@ -39,6 +54,7 @@ class Settings(Tree):
     trace: int = static()
     progress: bool = static()
     certifies: bool = static(default=True)
+    steps: Step = static(default=Step.ITERATE)
 
     def main_run(
         self, criterion: Criterion, given: BellmanOperator, reduced: BellmanOperator, status: Array
@@ -53,12 +69,13 @@ class Settings(Tree):
         first = jnp.zeros(len(given.R), jnp.int32)
         incumbent = first if self.policy0 is None else as_actions(self.policy0)
         no_slack = jnp.zeros(len(given.R), given.R.dtype)
-        stopping = self._stopping_rule(reduced)
+        stopping = self.stopping_rule(reduced)
         return Run(
             operator, stopping, start.w, start.rule, incumbent, no_slack, jnp.bool_(True), status
         )
 
-    def _stopping_rule(self, operator: BellmanOperator) -> StoppingRule:
+    def stopping_rule(self, operator: BellmanOperator) -> StoppingRule:
+        """What the caller asked for, in the operator's precision."""
         dtype = operator.R.dtype
         cap = jnp.minimum(jnp.asarray(self.max_iterations, float), MOST_ITERATIONS)
         return StoppingRule(
@@ -95,6 +112,30 @@ class Problem(Tree):
     def with_settings(self, **changes: Any) -> "Problem":
         """The same problem, solved in another way."""
         return self.replace(settings=self.settings.replace(**changes))
+
+    def in_order(self) -> "Problem":
+        """The same problem, with sweeps in order first, if the model is layered and they apply."""
+        order, settings = self.model.order, self.settings
+        is_watched = settings.method.is_textbook or settings.trace or settings.progress
+        is_soft = self.parameters.temperature is not None and self.policy is None
+        if (
+            not (order and order.is_layered)
+            or is_watched
+            or is_soft
+            or self.criterion.is_one_number
+        ):
+            return self
+        return self.with_settings(
+            steps=Step.ALL if self.criterion.searches else ~Step.SWEEP_REDUCED
+        )
+
+    def listing(self) -> Listing | None:
+        """The entries of the model, or of the policy's chain, in order, if they will be of use."""
+        is_used = self.criterion.searches or Step.SWEEP in self.settings.steps
+        listing = self.model.listing() if is_used else None
+        if listing is None or self.policy is None:
+            return listing
+        return listing.follow(as_probs(lax.stop_gradient(self.policy), self.model.rewards))
 
     def in_effect(self) -> "Problem":
         """The same problem in the model's precision, without what it says of terminal states."""

@@ -157,6 +157,9 @@ def error_run(
         reward_error=None if operator.reward_error is None else jnp.zeros((), dtype),
     )
 
+    if not operator.selection.is_stochastic:  # or a margin could make a small value stop for 0
+        equation = equation.with_exits_of(answer.rule, is_alone & state.is_faithful)
+
     goal, margin = _goal_and_margin(operator, main.stopping, state)
     tol = goal * jnp.where(is_first, FIRST_AIM, LATER_AIM)
     margin = jnp.where(state.polishes, 0, margin)

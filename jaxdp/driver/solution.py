@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxdp.core.status import ConvergenceError, Status
-from jaxdp.core.tree import Tree, is_concrete
+from jaxdp.core.tree import Tree, is_concrete, static
 from jaxdp.operators.policy import as_probs
 
 
@@ -33,7 +33,7 @@ class Solution(Tree):
         status: A `Status`; 0 is success.
         iterations: How many iterations the method made.
         trace: The first iterates, if `trace=` asked for them.
-        gain: The average reward per step, from `solve_average`.
+        gain: The average reward per step, from `solve_average`; `[S]` with `multichain`.
     """
 
     v: Array
@@ -46,6 +46,7 @@ class Solution(Tree):
     trace: Trace | None = None
     gain: Array | None = None
     mixed: tuple[Array, Array] | None = None  # probs and log_probs, if the policy is stochastic
+    minimizes: bool = static(default=False)  # whether the least q is the best
 
     @property
     def converged(self) -> Array:
@@ -67,11 +68,10 @@ class Solution(Tree):
     @property
     def optimal_actions(self) -> Array:
         """Bool `[S, A]`: the actions that `error_bound` can't tell from the best."""
-        q = self._q
-        bound = self.error_bound.reshape(
-            self.error_bound.shape + (1,) * (q.ndim - self.status.ndim)
-        )
-        top = q.max(-1, keepdims=True)
+        q = -self._q if self.minimizes else self._q
+        bound, top = self._bound_for(q), q.max(-1, keepdims=True)
+        if self.gain is not None and self.gain.ndim > self.status.ndim:  # no bias was optimised
+            top = jnp.take_along_axis(q, self.policy[..., None], -1)
         return (q >= top - 2 * bound - 4 * jnp.finfo(q.dtype).eps * abs(top)) & (q > -jnp.inf)
 
     @property
@@ -79,7 +79,13 @@ class Solution(Tree):
         """The bracket around the optimal gain."""
         if self.gain is None:
             raise AttributeError("only a solution from solve_average has a gain")
-        return self.gain - self.error_bound, self.gain + self.error_bound
+        bound = self._bound_for(self.gain)
+        return self.gain - bound, self.gain + bound
+
+    def _bound_for(self, array: Array) -> Array:
+        return self.error_bound.reshape(
+            self.error_bound.shape + (1,) * (array.ndim - self.status.ndim)
+        )
 
     @property
     def _q(self) -> Array:

@@ -4,19 +4,21 @@ import jax
 from jax import Array, lax
 
 from jaxdp.core.rounding import Horizon
-from jaxdp.core.status import first_failure, status_of
+from jaxdp.core.status import Status, first_failure, status_of
 from jaxdp.criteria.criterion import Criterion
 from jaxdp.driver.certificate import run_alone, run_and_certify
 from jaxdp.driver.dead_ends import without_dead_ends
 from jaxdp.driver.derivative import differentiable
 from jaxdp.driver.last_resort import or_last_resort
+from jaxdp.driver.loop import Result
 from jaxdp.driver.monitor import Monitor
-from jaxdp.driver.problem import Problem, Settings
+from jaxdp.driver.ordered import solve_in_order
+from jaxdp.driver.problem import Problem, Settings, Step
 from jaxdp.driver.report import Outcome, report
 from jaxdp.driver.solution import Solution
 from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.xla.batching import in_chunks
-from jaxdp.xla.control import varying
+from jaxdp.xla.control import varying, when
 from jaxdp.xla.fusion import together
 
 
@@ -25,13 +27,13 @@ def solve(problem: Problem) -> Solution:
     """The solution. A failure is reported in its status."""
     status = first_failure(problem.model.status, status_of(problem.checks()))
     given, (problem, trapped) = problem, without_dead_ends(problem.in_effect())
-    criterion, settings = problem.criterion, problem.settings
+    criterion, settings = problem.criterion.replace(listing=problem.listing()), problem.settings
     operator = criterion.operator(problem.parameters.operator(problem.model), problem.policy)
     status = first_failure(status, criterion.check(operator))
 
     # A progress bar follows a whole batch; otherwise `vmap` takes a chunk at a time.
-    search = _search if settings.progress else in_chunks(_search, operator.workspace, rereads=True)
-    outcome = search(*lax.stop_gradient((criterion, operator, settings, status)))
+    find = search if settings.progress else in_chunks(search, operator.workspace, rereads=True)
+    outcome = find(*lax.stop_gradient((criterion, operator, settings, status)))
 
     root, rule, _ = outcome.fixed_point
     return report(
@@ -40,20 +42,54 @@ def solve(problem: Problem) -> Solution:
 
 
 @jax.jit
-def _search(
+def search(
     criterion: Criterion, operator: BellmanOperator, settings: Settings, status: Array
 ) -> Outcome:
-    """Everything that has no derivative."""
+    """Everything that has no derivative. A layered model is first swept in its order."""
     operator, status = operator.compact(), varying(status, (operator, settings))
-    criterion, reduced = criterion.reduce(operator, status == 0)
 
-    run = together(settings.main_run(criterion, operator, reduced, status))
-    monitor = Monitor.of(settings.trace, settings.progress, operator.R)
+    def restored(criterion: Criterion, result: Result) -> Outcome:
+        answer, future, monitor = result
+        q = operator.q_at(answer.v, future)
+        fixed_point = criterion.restore(operator, answer.v, q, answer.rule, answer.status == 0)
+        return Outcome.of(fixed_point, answer, monitor, settings.strict)
+
+    def in_order(criterion: Criterion, reduced: BellmanOperator, needed: Array) -> Outcome:
+        answer = solve_in_order(criterion.listing, reduced, settings.stopping_rule(reduced), needed)
+        answer = answer._replace(status=first_failure(status, answer.status))
+        return restored(criterion, Result(answer, None, Monitor(None, False)))
+
+    def in_full(_: Outcome | None) -> Outcome:
+        known, reduced = criterion.reduce(operator, status == 0)
+
+        def iterated(_: Outcome | None) -> Outcome:
+            return restored(known, _iterate(known, operator, reduced, settings, status))
+
+        if Step.SWEEP_REDUCED not in settings.steps:
+            return iterated(None)
+        outcome = in_order(known, reduced, (status == 0) & ~known.is_as_presumed())
+        return when(outcome.status == Status.STALLED, iterated, outcome)
+
+    if Step.SWEEP not in settings.steps:
+        return in_full(None)
+    outcome = in_order(*criterion.presume(operator), status == 0)
+    if settings.steps is Step.SWEEP:
+        return outcome
+    return when(outcome.status == Status.STALLED, in_full, outcome)
+
+
+def _iterate(
+    criterion: Criterion,
+    given: BellmanOperator,
+    reduced: BellmanOperator,
+    settings: Settings,
+    status: Array,
+) -> Result:
+    """The main run, the certificate, and the last resort."""
+    run = together(settings.main_run(criterion, given, reduced, status))
+    monitor = Monitor.of(settings.trace, settings.progress, given.R)
     carry_out = run_and_certify if settings.certifies else run_alone
     answer, future, monitor = carry_out(criterion, reduced, settings.method, run, monitor)
-    if operator.discount.horizon is Horizon.ENDLESS:
+    if given.discount.horizon is Horizon.ENDLESS:
         answer, future = or_last_resort(criterion, reduced, run.stopping, answer, future)
-
-    q = operator.q_at(answer.v, future)
-    fixed_point = criterion.restore(operator, answer.v, q, answer.rule, answer.status == 0)
-    return Outcome.of(fixed_point, answer, monitor, settings.strict)
+    return Result(answer, future, monitor)

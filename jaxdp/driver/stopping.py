@@ -4,6 +4,7 @@ With a `tol`, it ends when the bound is within that. By default it goes on until
 beside the smallest value and leaves no action in doubt, or else until only rounding is left.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -73,7 +74,8 @@ class StoppingRule(Tree):
         wants_iterate: Whether the answer is the iterate itself, not an estimate made from it.
         watched_iterations: For this many, too, only the iterate itself can end the run.
         most_rounding: With more rounding error than this, a run is in vain, once it has had the
-            time to prove that there is no answer.
+            time to prove that there is no answer. If it is finite there is another resort, so the
+            run is also in vain once news could have crossed a square grid.
         aim: The part of the default tolerance to go for.
     """
 
@@ -163,6 +165,7 @@ def judge(
     idle = jnp.where(has_progressed, 0, before.idle + 1)
     is_stalled = ~is_done & ~rule.is_watched(before) & (idle > 2 * states + PATIENCE)
     is_in_vain = (backup.rounding_error > rule.most_rounding) & (count > 2 * EARLY)
+    is_in_vain |= (rule.most_rounding < jnp.inf) & (idle > math.isqrt(states) + PATIENCE)
 
     # If not, is there an answer at all?
     is_suspect = _is_slow(residual, backup.rounding_error, before) | (is_spent & (idle > 0))

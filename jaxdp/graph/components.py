@@ -1,46 +1,44 @@
 """End components: the sets of states in which a process can stay for ever."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.graph.reachability import may_enter, reachable
-from jaxdp.model.transitions import Transitions
+from jaxdp.graph.reachability import Graph
+from jaxdp.graph.sweeps import in_turns, lowered
 from jaxdp.xla.arrays import lookup
 from jaxdp.xla.control import until_stable
 from jaxdp.xla.reductions import anywhere
 
 
-def end_components(P: Transitions, usable: Array, dtype: Any) -> tuple[Array, Array]:
+def end_components(graph: Graph, usable: Array) -> tuple[Array, Array]:
     """The largest sets within which usable actions can keep the process, and move it anywhere.
 
-    Returns the actions that stay within their set, and for each state the highest state of its
-    set; a state in none has itself.
+    Returns the actions that stay within their set, and for each state the last state of its set,
+    in the model's order if it has one; a state in none has itself.
     """
-    states = jnp.arange(len(usable), dtype=jnp.int32)
-
-    def drop_dead_ends(inner: Array) -> tuple[Array, Array]:
-        kept = inner & ~may_enter(P, ~inner.any(1), dtype)
-        return kept, anywhere(kept != inner)
+    states = places = jnp.arange(len(usable), dtype=jnp.int32)
+    last = len(usable) - 1
+    if graph.listing:  # no move then leads to a later component, so one round tells them all apart
+        states, places = graph.listing.order.states, graph.listing.order.places
 
     def split(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
-        inner = until_stable(drop_dead_ends, state[0], jnp.bool_(True))
+        inner = graph.avoiding(state[0], jnp.zeros(len(states), bool))
 
-        def raise_labels(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
-            label = state[0]
-            highest, negated_lowest = P.fold(lambda _, there: [there, -there], label, "max")
+        def raise_labels(state: tuple[Array, Array], backward: Array) -> tuple[tuple, Array]:
+            label = last - lowered(graph.listing, inner, last - state[0], 0, backward)
+            highest, negated_lowest = graph.P.fold(lambda _, there: [there, -there], label, "max")
             raised = jnp.maximum(label, jnp.where(inner, highest, 0).max(1))
-            raised = lookup(raised, raised)  # what the label can reach, the state can
+            raised = lookup(
+                raised, lookup(states, raised)
+            )  # what that one can reach, the state can
             return (raised, -negated_lowest < label[:, None]), anywhere(raised != label)
 
-        # Within a component, all states can reach the same highest state, and be reached from it.
-        label, descends = until_stable(
-            raise_labels, (states, jnp.zeros_like(inner)), anywhere(inner)
-        )
+        # Within a component, all states can reach the same last state, and be reached from it.
+        label, descends = in_turns(raise_labels, (places, jnp.zeros_like(inner)), anywhere(inner))
         kept = inner & ~descends
-        seen = reachable(P, kept, label == states, kept.any(1), dtype)
-        kept &= seen[:, None] | ~may_enter(P, seen, dtype)
+        seen = graph.reachable(kept, label == places, kept.any(1))
+        kept &= seen[:, None] | ~graph.may_enter(seen)
         return (kept, label), anywhere(kept != inner)
 
-    return until_stable(split, (usable, states), anywhere(usable))
+    inner, label = until_stable(split, (usable, places), anywhere(usable))
+    return inner, lookup(states, label)

@@ -5,31 +5,34 @@ from jax import Array
 
 from jaxdp.core.tree import Tree
 from jaxdp.graph.components import end_components
-from jaxdp.graph.reachability import stays_put, surely_reach
+from jaxdp.graph.reachability import Approach, Graph, stays_put
 from jaxdp.model.transitions import Transitions
+from jaxdp.xla.arrays import opaque_range
 
 
 class EndComponents(Tree):
-    """The sets in which a process can stay for ever for nothing, and who is sure to reach one.
+    """The sets in which a process can stay for ever for nothing, and who is sure to come to rest.
 
     Attributes:
         free: The pairs that loop for nothing within a component.
-        component: The highest state of each state's component; a state in none has itself.
-        improper: The states from which no policy is sure to reach a component.
+        component: One state of each state's component; a state in none has itself.
+        rests: The states in which an episode may end.
+        improper: The states from which no policy is sure to reach one of those.
         risky: The pairs that may lead to an improper state.
-        way_out: For every other state, an action of a policy that is sure to reach one.
+        way_out: For every other state, a way that is sure to.
     """
 
     free: Array
     component: Array
+    rests: Array
     improper: Array
     risky: Array
-    way_out: Array
+    way_out: Approach
 
     @property
     def may_stop(self) -> Array:
         """The states that are given the option to stop."""
-        return self.free.any(1) | self.improper
+        return self.rests | self.improper
 
 
 def absorbing(P: Transitions, R: Array) -> Array:
@@ -37,9 +40,20 @@ def absorbing(P: Transitions, R: Array) -> Array:
     return ((R == -jnp.inf) | ((R == 0) & stays_put(P, len(R)))).all(1)
 
 
-def decompose(P: Transitions, R: Array, loops_are_free: bool, needed: Array) -> EndComponents:
-    """Search the graph, if `needed`. Absorbing states loop for free in any case."""
-    free = (R == 0) & needed & (loops_are_free or absorbing(P, R)[:, None])
-    free, component = end_components(P, free, R.dtype)
-    sure, way_out, risky = surely_reach(P, (R != -jnp.inf) & needed, free.any(1), R.dtype)
-    return EndComponents(free, component, ~sure & needed, risky, way_out)
+def decompose(graph: Graph, free: Array, allowed: Array, ends: Array | None) -> EndComponents:
+    """Search, given the pairs that cost nothing. Episodes end at `ends`, or in any free loop."""
+    free, component = end_components(graph, free)
+    rests = free.any(1) if ends is None else ends
+    way_out, risky = graph.surely_reach(allowed, rests)
+    return EndComponents(free, component, rests, ~way_out.reaches & allowed.any(1), risky, way_out)
+
+
+def presume(graph: Graph, free: Array, ends: Array | None) -> EndComponents:
+    """What a search would find if the only free loops stay put, and no state is improper.
+
+    That is a guess, for a solve that proves it.
+    """
+    states = opaque_range(len(free))
+    free &= stays_put(graph.P, len(free))
+    rests, none = free.any(1) if ends is None else ends, jnp.zeros_like(free)
+    return EndComponents(free, states, rests, states < 0, none, Approach(states, 0 * states))

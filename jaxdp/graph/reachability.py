@@ -1,14 +1,16 @@
 """Questions about which states can reach which, answered under `jit` by fixed points."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdp.graph.sweeps import FAR, can_sweep, cornered, exposed, in_turns, lowered, reached
+from jaxdp.model.listing import Listing
 from jaxdp.model.transitions import Transitions
-from jaxdp.xla.arrays import pick
-from jaxdp.xla.control import until_stable
+from jaxdp.xla.control import until_stable, when
 from jaxdp.xla.reductions import any_of, anywhere, best, first_true
 
 
@@ -24,66 +26,132 @@ def stays_put(P: Transitions, states: int) -> Array:
 
 
 def closed_part(
-    leaks: Callable[[Array], Array], states: Array, wanted: Array, patience: Array | None = None
+    leaks: Callable[[Array], Array],
+    states: Array,
+    wanted: Array,
+    patience: Array | None = None,
+    sweep: Callable[[Array, Array], Array] = lambda outside, backward: outside,
 ) -> Array:
     """The largest part of `states` that can't be left, or a part with no `wanted` state.
 
-    `leaks(outside)` says which states can move to one that is outside. After `patience` passes
-    the search gives up, and finds nothing.
+    `leaks(outside)` says which states can move to one that is outside, and `sweep` may find more.
+    After `patience` passes the search gives up, and finds nothing.
     """
 
-    def prune(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
-        inside, passes = state
+    def prune(state: tuple[Array, Array], backward: Array) -> tuple[tuple[Array, Array], Array]:
+        inside, passes = ~sweep(~state[0], backward), state[1]
         kept = inside & ~leaks(~inside) & (patience is None or passes < patience)
         changed, hopeful = any_of(kept != inside, kept & wanted)
         return (kept, passes + 1), changed & hopeful
 
-    return until_stable(prune, (states, jnp.int32(0)), anywhere(states & wanted))[0]
+    return in_turns(prune, (states, jnp.int32(0)), anywhere(states & wanted))[0]
 
 
-def approach(P: Transitions, usable: Array, targets: Array, dtype: Any) -> tuple[Array, Array]:
-    """The states that can reach `targets` by usable actions, and an action that gets nearer."""
-    able, first = usable.any(1), first_true(usable)
+class Approach(NamedTuple):
+    """An action for each state that may bring it to fewer `steps` from the targets."""
 
-    def widen(state: tuple[Array, Array]) -> tuple[tuple[Array, Array], Array]:
-        reached, actions = state
-        chance, likeliest = best(jnp.where(usable, P.expect(reached.astype(dtype)), 0))
-        new = (chance > 0) & ~reached
-        changed, unfinished = any_of(new, able & ~reached & ~new)
-        return (reached | new, jnp.where(new, likeliest, actions)), changed & unfinished
+    steps: Array
+    actions: Array
 
-    some, unfinished = any_of(targets, able & ~targets)
-    return until_stable(widen, (targets, first), some & unfinished)
+    @property
+    def reaches(self) -> Array:
+        """Which states get there."""
+        return self.steps < FAR
 
 
-def reachable(P: Transitions, usable: Array, sources: Array, wanted: Array, dtype: Any) -> Array:
-    """The states that usable actions reach from `sources`; the search ends with the `wanted`."""
+class Graph(NamedTuple):
+    """The moves of a model, and its listing if it has one."""
 
-    def spread(seen: Array) -> tuple[Array, Array]:
-        more = seen | (P.push((usable & seen[:, None]).astype(dtype)) > 0)
-        changed, unfinished = any_of(more != seen, wanted & ~more)
-        return more, changed & unfinished
+    P: Transitions
+    listing: Listing | None
+    dtype: Any
 
-    return until_stable(spread, sources, anywhere(wanted & ~sources))
+    def may_enter(self, states: Array) -> Array:
+        """Which pairs can lead to one of `states`."""
+        return may_enter(self.P, states, self.dtype)
 
+    def avoiding(self, usable: Array, states: Array) -> Array:
+        """The usable pairs with which a process can stay out of `states` for ever."""
 
-def surely_reach(
-    P: Transitions, usable: Array, targets: Array, dtype: Any
-) -> tuple[Array, Array, Array]:
-    """The states sure to reach `targets`, actions that make them so, and the pairs that risk it."""
+        def prune(kept: Array, backward: Array) -> tuple[Array, Array]:
+            lost = cornered(self.listing, kept, ~kept.any(1), False, backward)
+            kept &= ~self.may_enter(lost) & ~lost[:, None]
+            return kept, anywhere(~kept.any(1) & ~lost)
 
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array, Array], Array]:
-        sure, actions, risky = state
-        reached, nearer = approach(P, usable & ~risky, sure, dtype)
-        actions = jnp.where(sure, actions, nearer)
-        risky |= may_enter(P, ~reached, dtype)
+        usable &= ~states[:, None]
+        return in_turns(prune, usable, anywhere(~usable.any(1)))
+
+    def _cornered(self, usable: Array, states: Array, safe: Array) -> Array:
+        """Some of the states, other than the `safe` ones, that can't stay out of `states`."""
+
+        def both_ways(lost: Array, backward: Array) -> tuple[Array, Array]:
+            return cornered(self.listing, usable, lost, safe, backward), ~backward
+
+        return in_turns(both_ways, states, jnp.bool_(True))
+
+    def entering(self, usable: Array, states: Array) -> Array:
+        """The states from which usable actions may lead to one of `states`, and those."""
 
         def leaks(outside: Array) -> Array:
-            return pick(may_enter(P, outside, dtype), actions) & ~sure
+            return (self.may_enter(outside) & usable).any(1)
 
-        # What these actions already make sure need not be searched again.
-        sure = closed_part(leaks, reached, ~sure)
-        return (sure, actions, risky), anywhere(sure != reached)
+        def sweep(outside: Array, backward: Array) -> Array:
+            return exposed(self.listing, usable, outside, False, backward)
 
-    start = targets, jnp.zeros(len(targets), jnp.int32), jnp.zeros_like(usable)
-    return until_stable(attempt, start, anywhere(usable))
+        return ~closed_part(leaks, ~states, anywhere(states), sweep=sweep)
+
+    def approach(self, usable: Array, targets: Array) -> Approach:
+        """The way to `targets` by usable actions, each the likeliest to get nearer."""
+        able = usable.any(1)
+
+        def widen(old: Approach, backward: Array) -> tuple[Approach, Array]:
+            steps = lowered(self.listing, usable, old.steps, 1, backward)
+            is_near = steps < FAR
+            if can_sweep(self.listing):
+                (nearer,) = self.P.fold(lambda here, there: [there < here], steps, "mean")
+            else:
+                nearer = jnp.where(is_near[:, None], 0, self.P.expect(is_near.astype(self.dtype)))
+            chance, likeliest = best(jnp.where(usable, nearer, 0))
+            new = (chance > 0) & ~is_near
+            changed, unfinished = any_of(new, able & ~is_near & ~new)
+            steps = jnp.where(new, jnp.where(is_near, steps, 0).max() + 1, steps)
+            return Approach(
+                steps, jnp.where(chance > 0, likeliest, old.actions)
+            ), changed & unfinished
+
+        some, unfinished = any_of(targets, able & ~targets)
+        start = Approach(jnp.where(targets, 0, FAR), first_true(usable))
+        return in_turns(widen, start, some & unfinished)
+
+    def reachable(self, usable: Array, sources: Array, wanted: Array) -> Array:
+        """What usable actions reach from `sources`; the search ends with the `wanted`."""
+
+        def spread(seen: Array, backward: Array) -> tuple[Array, Array]:
+            seen = reached(self.listing, usable, seen, backward)
+            more = seen | (self.P.push((usable & seen[:, None]).astype(self.dtype)) > 0)
+            changed, unfinished = any_of(more != seen, wanted & ~more)
+            return more, changed & unfinished
+
+        return in_turns(spread, sources, anywhere(wanted & ~sources))
+
+    def surely_reach(self, usable: Array, targets: Array) -> tuple[Approach, Array]:
+        """The way of the states that can be sure to reach `targets`, and the pairs that risk it."""
+
+        def attempt(state: tuple[Approach, Array]) -> tuple[tuple[Approach, Array], Array]:
+            (steps, actions), risky = state
+            sure = steps < FAR
+            way = self.approach(usable & ~risky, sure)
+            actions = jnp.where(sure, actions, way.actions)
+            lost = ~way.reaches
+            if can_sweep(self.listing):  # or a walk beside a pit would lose one state an attempt
+                lost = when(anywhere(lost), lambda lost: self._cornered(usable, lost, sure), lost)
+            risky = when(anywhere(lost), lambda risky: risky | self.may_enter(lost), risky)
+
+            # What these actions already make sure need not be searched again.
+            taken = jax.nn.one_hot(actions, usable.shape[1], dtype=bool) & ~sure[:, None]
+            is_new = ~sure & ~self.entering(taken, lost)
+            steps = jnp.where(is_new, jnp.where(sure, steps, 0).max() + way.steps, steps)
+            return (Approach(steps, actions), risky), anywhere(~sure & ~is_new & ~lost)
+
+        way = Approach(jnp.where(targets, 0, FAR), jnp.zeros(len(targets), jnp.int32))
+        return until_stable(attempt, (way, jnp.zeros_like(usable)), anywhere(usable))

@@ -13,7 +13,7 @@ import scipy.sparse
 from jaxdp.core.inputs import as_floats
 from jaxdp.core.tree import is_concrete
 from jaxdp.io.columns import unlisted
-from jaxdp.model.arguments import as_mask, terminal_flags
+from jaxdp.model.arguments import as_mask, state_flags
 from jaxdp.model.mdp import MDP
 from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.sparse import Sparse, laid_out
@@ -26,7 +26,7 @@ def from_listed(P: Any, R: Any, listed: Any, **options: Any) -> MDP:
     """
     if (terminal := options.get("terminal")) is not None:
         xp: Any = np if is_concrete(terminal, R) else jnp
-        flags = xp.asarray(terminal_flags(terminal, listed.shape[-2]), bool)
+        flags = xp.asarray(state_flags(terminal, listed.shape[-2]), bool)
         if flags.shape in (listed.shape[:-1], listed.shape[-2:-1]):  # or else `MDP` refuses them
             blank = ~listed & xp.broadcast_to(flags[..., None], listed.shape)
             R, listed = xp.where(blank, 0, R), listed | blank

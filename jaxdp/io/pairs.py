@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from jaxdp.core.inputs import MAX_BYTES
 from jaxdp.core.tree import is_concrete
 from jaxdp.io.columns import unlisted
-from jaxdp.io.outcomes import Outcomes, from_listed
+from jaxdp.io.outcomes import from_listed
 from jaxdp.model.mdp import MDP
+from jaxdp.model.ragged import from_rows
 
 DENSE_SHARE = 0.25  # a dense matrix stays dense if it lists this share of all pairs
 
@@ -39,11 +40,13 @@ def from_pairs(states: ArrayLike, actions: ArrayLike, P: Any, R: ArrayLike, **op
     actions = _numbers(actions, "actions", most, "number each state's actions 0, 1, 2, ...")
     A = int(actions.max()) + 1
     pairs = states * A + actions
-    _refuse_repeats(pairs, A)
+    is_sorted = (pairs[1:] > pairs[:-1]).all()
+    if not is_sorted:
+        _refuse_repeats(pairs, A)
 
     if is_sparse or (is_concrete(P) and L < DENSE_SHARE * S * A):
-        listed = scipy.sparse.coo_array(P)
-        P = Outcomes((S, A), pairs[listed.row], listed.col, listed.data).transitions()
+        rows, rising = scipy.sparse.csr_array(P), slice(None) if is_sorted else np.argsort(pairs)
+        P = from_rows(rows if is_sorted else rows[rising], pairs[rising], A)
     else:
         P = _scattered(P, pairs, (S, A, S), 0.0)
     R = _scattered(R, pairs, (S, A), -np.inf)

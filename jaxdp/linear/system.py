@@ -141,8 +141,8 @@ class LinearSystem(Tree):
         return lookup(totals, self.anchor)
 
     def gain(self, x: Array) -> Array:
-        """The gain that deflation took out of a solution."""
-        return self.deflation * x[0]
+        """The gain that deflation took out of a solution. Those of several classes stay in it."""
+        return self.deflation * x[0] if self.anchor is None else jnp.zeros_like(x[0])
 
     def to_sweeps(self, b: Array) -> Array:
         """The constant term of the sweeps."""

@@ -186,6 +186,8 @@ def _without_rounding(
 
 def _damping(operator: BellmanOperator, backup: Backup, memory: Memory, norm: Array) -> Array:
     """At gamma 1 a policy's system may be singular. Damping it is a trust region."""
-    radius = jnp.where(memory.is_empty & ~operator.has_gain, FIRST_TRUST_RADIUS, TRUST_RADIUS)
+    # A first step that faded along a corridor would leave the far end with no way to go.
+    first = max(FIRST_TRUST_RADIUS, TRUST_RADIUS * len(operator.R))
+    radius = jnp.where(memory.is_empty & ~operator.has_gain, first, TRUST_RADIUS)
     reach = radius * (backup.greatest_w - backup.least_w + norm)
     return jnp.where(norm > 0, norm / reach, 0) + 2 * roundoff(norm.dtype)

@@ -1,6 +1,5 @@
 """The arguments of `MDP`, in the forms that users give them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,10 +13,12 @@ from jaxdp.core.tree import is_concrete
 from jaxdp.model.dense import Dense
 from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.masks import masked
+from jaxdp.model.moves import is_at_hand
 from jaxdp.model.outcomes import OutcomeRewards, mean_reward
 from jaxdp.model.prizes import without_prizes
-from jaxdp.model.sparse import Sparse
+from jaxdp.model.sparse import Searchable, Sparse
 from jaxdp.model.transitions import Transitions
+from jaxdp.xla.batching import for_members
 
 
 def as_transitions(P: Any, name: str, normalize: bool = False) -> Transitions:
@@ -35,11 +36,6 @@ def as_transitions(P: Any, name: str, normalize: bool = False) -> Transitions:
 @jax.jit
 def _normalized(P: Transitions) -> Transitions:
     return for_members(lambda P: P.normalized(), len(P.layout()[0]))(P)
-
-
-def for_members(function: Callable[..., Any], batch_axes: int) -> Callable[..., Any]:
-    """A function of one model's arrays, mapped over this many leading axes."""
-    return for_members(jax.vmap(function), batch_axes - 1) if batch_axes else function
 
 
 def wrapped(P: Any) -> Transitions:
@@ -77,7 +73,7 @@ def model_fields(
     dtype = jnp.result_type(*floats)
     P, R = P.astype(dtype), R.astype(dtype)
     if terminal is not None:
-        terminal = _broadcast(terminal_flags(terminal, S), (*batch, S), 1, "terminal").astype(bool)
+        terminal = _broadcast(state_flags(terminal, S), (*batch, S), 1, "terminal").astype(bool)
     if terminal_value is not None:
         if terminal is None:
             raise ValueError("terminal_value needs terminal states; declare them with terminal=")
@@ -90,6 +86,9 @@ def model_fields(
             R = without_prizes(R, P, A, terminal)
         R = jnp.broadcast_to(R[:, None], (S, A))
     R, given_mask = masked(R, None if mask is None else as_mask(mask, R.shape), replaces)
+    if isinstance(P, Searchable) and is_at_hand((R, terminal)):
+        ends = np.False_ if terminal is None else np.asarray(terminal)[..., None]
+        P = P.ordered_for((np.asarray(R) != -np.inf) & ~ends)
     if start is not None:
         start = np.arange(S) == start if isinstance(start, int) and 0 <= start < S else start
         start = _broadcast(as_probabilities(start, "start"), (*batch, S), 1, "start")
@@ -146,20 +145,25 @@ def as_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     return _broadcast(mask, shape, 2, "mask").astype(bool)
 
 
-def terminal_flags(terminal: Any, S: int) -> Any:
+def as_states(states: Any, S: int, name: str) -> Array:
+    """Bools `[S]`, from flags or from state numbers."""
+    return _broadcast(state_flags(states, S, name), (S,), 1, name).astype(bool)
+
+
+def state_flags(states: Any, S: int, name: str = "terminal") -> Any:
     """Bool flags, from flags or from state numbers."""
-    terminal = sorted(terminal) if isinstance(terminal, set) else terminal
-    flags = np.asarray(terminal) if is_concrete(terminal) else jnp.asarray(terminal)
+    states = sorted(states) if isinstance(states, set) else states
+    flags = np.asarray(states) if is_concrete(states) else jnp.asarray(states)
     if flags.dtype == bool:
         return flags
     if not is_concrete(flags):
-        raise ValueError("a traced terminal must be a bool array with one entry for each state")
+        raise ValueError(f"a traced {name} must be a bool array with one entry for each state")
     if flags.shape[-1:] == (S,) and np.isin(flags, (0, 1)).all():
         if S <= 2 and sorted(flags.ravel()) == list(range(S)):
-            raise ValueError(f"terminal={flags.tolist()} could be flags or states; pass bools")
+            raise ValueError(f"{name}={flags.tolist()} could be flags or states; pass bools")
         return flags
     if flags.ndim > 1 or not np.isin(flags, np.arange(S)).all():
-        raise ValueError(f"terminal must be {S} bools, or states from 0 to {S - 1}, not {terminal}")
+        raise ValueError(f"{name} must be {S} bools, or states from 0 to {S - 1}, not {states}")
     return np.isin(np.arange(S), flags)
 
 

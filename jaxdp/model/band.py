@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from jaxdp.core.inputs import as_indices
 from jaxdp.core.tree import Tree, static
+from jaxdp.model.moves import Block, Moves
 
 LEAST_STATES = 65  # fewer are as soon eliminated in full
 WIDEST, MOST_ENTRIES = 512, 1 << 25  # of a band; elimination stores four numbers for each entry
@@ -52,80 +53,71 @@ class Band(Tree):
         width = min(GUESSED_WIDTH, max(GUESSED_ENTRIES // states, 1), _widest(states))
         return cls(width=width, is_guess=True) if width > 0 else None
 
+    def on_device(self, batch: tuple[int, ...]) -> "Band":
+        """The same band from NumPy's arrays, for each member of a batch."""
+        return jax.tree.map(lambda x: as_indices(np.tile(x, (*batch, 1)), "band"), self)
+
 
 def _widest(states: int) -> int:
     return min(WIDEST, states // 4, MOST_ENTRIES // states) if states >= LEAST_STATES else -1
 
 
-def find_band(successors: Any, probabilities: Any, spill: Any = None) -> Band | None:
-    """The band of the moves `[..., S, A, K]` of all actions, and of all members of a batch."""
-    *batch, S, _, _ = np.shape(successors)
-    if _widest(S) < 0:
+def find_band(moves: Moves) -> Band | None:
+    """The band of the moves of all actions, and of all members of a batch."""
+    S = moves.size
+    if _widest(S) < 0 or _spreads(moves):
         return None
-    if not _is_at_hand(successors):
-        return Band.guess(S)
-    successors = np.asarray(successors)
-    p = np.asarray(probabilities) if _is_at_hand(probabilities) else np.True_
-    p = np.broadcast_to(p, successors.shape)
-    first = (0,) * len(batch)
-    if _spreads(successors[first], p[first]):
-        return None
-
-    parts = [(np.arange(S, dtype=np.int32)[:, None, None], successors, p)]
-    if spill is not None and _is_at_hand(spill):
-        spill = jax.device_get(spill)
-        parts.append((spill.states[..., None], spill.successors, spill.probabilities))
-    moves = [(s, np.where((p > 0) & (to >= 0) & (to < S), to, s)) for s, to, p in parts]
-    width = max(int(abs(to - s).max(initial=0)) for s, to in moves)
+    width = int(abs(moves.entries.successors - moves.sources).max(initial=0))
     # No numbering does much better than this for a square grid.
-    band = Band.of(S, width) if width <= 1.5 * math.sqrt(S) else _renumbered(moves, S)
-    band = band and band.replace(is_sure=all(_holds(band, s, to, S) for s, to, _ in parts))
-    return jax.tree.map(lambda x: as_indices(np.tile(x, (*batch, 1)), "band"), band)
+    band = Band.of(S, width) if width <= 1.5 * math.sqrt(S) else _renumbered(moves.graph)
+    return band and band.replace(is_sure=_holds(band, moves))
 
 
-def _is_at_hand(tree: Any) -> bool:
-    return all(
-        not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
-        for x in jax.tree.leaves(tree)
-    )
-
-
-def _holds(band: Band, here: np.ndarray, there: np.ndarray, S: int) -> bool:
+def _holds(band: Band, moves: Moves) -> bool:
+    S = moves.size
     place = np.arange(S) if band.order is None else np.argsort(band.order)
     is_hub = np.isin(np.arange(S), [] if band.hubs is None else band.hubs)
-    there = there.clip(0, S - 1)
-    is_short = abs(place[there] - place[here]) <= band.width
-    return bool((is_short | is_hub[here] | is_hub[there]).all())
+
+    def holds_for(block: Block) -> bool:
+        here, there = moves.state(block.pairs)[:, None], block.successors.clip(0, S - 1)
+        is_short = abs(place[there] - place[here]) <= band.width
+        return bool((is_short | is_hub[here] | is_hub[there]).all())
+
+    return all(map(holds_for, moves.blocks))
 
 
-def _spreads(successors: np.ndarray, p: np.ndarray) -> bool:
+def _spreads(moves: Moves) -> bool:
     """Whether a few steps lead to more states than any band allows."""
-    S = len(successors)
+    S = moves.size
     seen, frontier = np.zeros(S, bool), np.array([S // 3])
     for steps in range(1, FIRST_STEPS):
         seen[frontier] = True
-        ahead = np.unique(successors[frontier][p[frontier] > 0].clip(0, S - 1))
+        successors, is_live = moves.after(moves.rows[frontier])
+        ahead = np.unique(successors[is_live])
         frontier = ahead[~seen[ahead]]
         if len(frontier) > 2 * steps * _widest(S) + MOST_HUBS:
             return True
     return False
 
 
-def _renumbered(moves: list[tuple[np.ndarray, np.ndarray]], S: int) -> Band | None:
+def _renumbered(graph: scipy.sparse.csr_array) -> Band | None:
     """Cuthill and McKee's order, of the graph without its hubs."""
-    here = np.concatenate([np.broadcast_to(s, to.shape).ravel() for s, to in moves])
-    there = np.concatenate([to.ravel() for _, to in moves])
-    graph = scipy.sparse.csr_array((np.ones(len(here), bool), (here, there)), (S, S))
-    graph = graph + graph.T
+    S, graph = graph.shape[0], graph.astype(bool)
+    graph += graph.T
 
     degree = np.diff(graph.indptr)
-    busiest = np.argsort(degree, kind="stable")[-MOST_HUBS:]
-    hubs = busiest[degree[busiest] > HUB_DEGREE * max(np.median(degree), 3)]
-    if len(hubs):
-        others = scipy.sparse.diags_array(~np.isin(np.arange(S), hubs), dtype=bool)
-        graph = others @ graph @ others
+    (busy,) = np.nonzero(degree > HUB_DEGREE * max(np.median(degree), 3))
+    hubs = busy[np.argsort(degree[busy], kind="stable")[-MOST_HUBS:]]
+    # Without self-loops, the search starts at an end.
+    is_other, numbers = ~np.isin(np.arange(S), hubs), np.arange(S, dtype=graph.indices.dtype)
+    graph.data = is_other.repeat(degree) & is_other.take(graph.indices)
+    graph.data &= numbers.repeat(degree) != graph.indices
+    graph.eliminate_zeros()
 
-    order = reverse_cuthill_mckee(graph.tocsr(), symmetric_mode=True)
-    (here, there), place = graph.nonzero(), np.argsort(order)
-    own, width = (int(abs(x).max(initial=0)) for x in (here - there, place[here] - place[there]))
+    order = reverse_cuthill_mckee(graph, symmetric_mode=True)
+    degree, place = np.diff(graph.indptr), np.empty_like(order)
+    place[order] = numbers
+    own, width = (
+        int((x.repeat(degree) - x.take(graph.indices)).max(initial=0)) for x in (numbers, place)
+    )
     return Band.of(S, own, None, hubs) if own <= width else Band.of(S, width, order, hubs)

@@ -1,7 +1,7 @@
 """Many models as one."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.core.tree import Tree, is_concrete
-from jaxdp.model.arguments import for_members, wrapped
-from jaxdp.model.band import Band, find_band
+from jaxdp.model.arguments import wrapped
 from jaxdp.model.computed import Computed
 from jaxdp.model.masks import Mask
 from jaxdp.model.mdp import MDP, tabulated
 from jaxdp.model.outcomes import OutcomeRewards
+from jaxdp.model.ragged import Ragged
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.transitions import Transitions
+from jaxdp.xla.batching import for_members
 
 
 def stack(mdps: Sequence[MDP]) -> MDP:
@@ -26,11 +27,13 @@ def stack(mdps: Sequence[MDP]) -> MDP:
         raise ValueError("stack needs at least one model")
     if len({mdp.P.outcomes for mdp in mdps if isinstance(mdp.P, Computed)}) > 1:
         raise ValueError("to batch models from from_function, vmap the function that builds them")
-    if len({str(jax.tree.map(np.shape, m.P.band)) for m in mdps if isinstance(m.P, Sparse)}) > 1:
-        batch = stack([_with_band(m, None) for m in mdps])
-        return _with_band(
-            batch, find_band(batch.P.successors, batch.P.probabilities, batch.P.spill)
-        )
+    if _differ(m.P for m in mdps):
+        mdps = [m.to_sparse() if isinstance(m.P, Ragged) else m for m in mdps]
+    if _differ(m.P.order for m in mdps if isinstance(m.P, Sparse)):
+        mdps = [_with_structure(m, order=None) for m in mdps]
+    if _differ(m.P.band for m in mdps if isinstance(m.P, Sparse)):
+        batch = stack([_with_structure(m, band=None) for m in mdps])
+        return _with_structure(batch, band=batch.P.searched(batch.P.moves()).band)
     mdps = _with_the_same_fields(mdps)
     layouts = [_layout(m) for m in mdps]
     for i, layout in enumerate(layouts):
@@ -49,18 +52,20 @@ def _layout(tree: object) -> tuple[object, list[tuple[int, ...]]]:
     return jax.tree.structure(tree), [x.shape for x in jax.tree.leaves(tree)]
 
 
-def _with_band(mdp: MDP, band: Band | None) -> MDP:
-    if not isinstance(mdp.P, Sparse):
-        return mdp
-    return Tree.replace(mdp, P=mdp.P.replace(band=band))
+def _differ(trees: Iterable[object]) -> bool:
+    layouts = list(map(_layout, trees))
+    return any(layout != layouts[0] for layout in layouts)
+
+
+def _with_structure(mdp: MDP, **changes: Any) -> MDP:
+    return Tree.replace(mdp, P=mdp.P.replace(**changes)) if isinstance(mdp.P, Sparse) else mdp
 
 
 def _with_the_same_fields(mdps: list[MDP]) -> list[MDP]:
     """The models, each with whatever options the others have, set so as to change nothing."""
 
     def differ(name: str) -> bool:
-        first = _layout(getattr(mdps[0], name))
-        return any(_layout(getattr(m, name)) != first for m in mdps)
+        return _differ(getattr(m, name) for m in mdps)
 
     # These are for the stack alone, which drops what a model has cached.
     def fill(name: str, blank: Callable[[MDP], Any]) -> list[MDP]:

@@ -9,6 +9,9 @@ from jax import Array, lax
 from jaxdp.core.status import Check, status_of
 from jaxdp.core.tree import Tree, static
 from jaxdp.model.checks import reward_checks, row_checks, terminal_value_checks, underflow_checks
+from jaxdp.model.listing import Listing
+from jaxdp.model.order import Order
+from jaxdp.model.sparse import Searchable
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Absorbing
 from jaxdp.xla.calculus import with_derivative_of
@@ -23,6 +26,7 @@ class Model(Tree):
 
     Attributes:
         terminal_value: 0 in the states that aren't terminal.
+        order: That of a sparse P, kept apart from it so that no loop carries it.
         has_nan: Whether P has, if only where it is ignored.
         payoff: The expected terminal value after each pair, and its error in roundoffs.
     """
@@ -32,6 +36,7 @@ class Model(Tree):
     terminal: Array | None
     reward_error: Array | None
     terminal_value: Array | None
+    order: Order | None
     dead_ends: bool = static()
     status: Array = None  # type: ignore[assignment]
     has_nan: Array | None = None
@@ -40,9 +45,24 @@ class Model(Tree):
     def audited(self) -> Self:
         """The model with the fields that take a pass over P."""
         scale, status, has_nan = _audit(lax.stop_gradient(self))
-        P, x = self.stored if scale is None else self.stored.with_scale(scale), self.terminal_value
-        payoff = None if x is None else _payoff(P, x)
-        return self.replace(stored=P, status=status, has_nan=has_nan, payoff=payoff)
+        P = self.stored if scale is None else self.stored.with_scale(scale)
+        model = self.replace(stored=P, status=status, has_nan=has_nan)
+        return model.ending(self.terminal, self.terminal_value)
+
+    def ending(self, terminal: Array | None, worth: Array | None) -> Self:
+        """The model with these terminal states, which include its own, and their values."""
+        payoff = None if worth is None else _payoff(self.stored, worth)
+        return self.replace(terminal=terminal, terminal_value=worth, payoff=payoff)
+
+    def listing(self) -> Listing | None:
+        """The entries of P in order, if it has one."""
+        if self.order is None or not isinstance(self.stored, Searchable):
+            return None
+        order, P = _opaque((self.order, lax.stop_gradient(self.stored)))
+        successors, p = (
+            jnp.concatenate(list(map(jnp.ravel, x))) for x in zip(*P.stored(), strict=True)
+        )
+        return Listing.of(order, successors, p, self.terminal)
 
     @property
     def P(self) -> Transitions:

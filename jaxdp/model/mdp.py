@@ -15,15 +15,17 @@ from jax.typing import ArrayLike
 from jaxdp.core.inputs import MAX_BYTES, as_floats, refuse_oversize, switch
 from jaxdp.core.status import enforce
 from jaxdp.core.tree import Tree, is_concrete, static
-from jaxdp.model.arguments import as_transitions, for_members, model_fields, wrapped
+from jaxdp.model.arguments import as_transitions, model_fields, wrapped
 from jaxdp.model.checked import Model
 from jaxdp.model.computed import Computed, over_pairs
 from jaxdp.model.dense import Dense
 from jaxdp.model.masks import Mask
 from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.prizes import without_prizes
-from jaxdp.model.sparse import Sparse
+from jaxdp.model.ragged import Ragged
+from jaxdp.model.sparse import Searchable, Sparse
 from jaxdp.model.transitions import Transitions
+from jaxdp.xla.batching import for_members
 
 AS_THEY_ARE = "solvers take sparse, exogenous and function models as they are"
 KEPT = "terminal", "terminal_value", "start", "dead_ends", "normalize"  # whatever P and R become
@@ -124,7 +126,10 @@ class MDP(Tree):
             )
         ends, x = self.terminal, self.terminal_value
         x = None if x is None or ends is None else jnp.where(ends, x, 0)
-        return Model(wrapped(self.P), self.R, ends, self.reward_error, x, self.dead_ends).audited()
+        P, order = wrapped(self.P), None
+        if isinstance(P, Searchable):
+            P, order = P.replace(order=None), P.valid_order()
+        return Model(P, self.R, ends, self.reward_error, x, order, self.dead_ends).audited()
 
     @property
     def num_states(self) -> int:
@@ -158,8 +163,9 @@ class MDP(Tree):
         """
         fields = {name: getattr(self, name) for name in KEPT}
         fields["P"], mask = wrapped(self.P), self.explicit_mask
-        if isinstance(changes.get("P"), Sparse) and isinstance(self.P, Sparse):
-            changes["P"] = changes["P"].with_band_of(self.P)
+        if isinstance(changes.get("P"), Sparse) and isinstance(self.P, Sparse | Ragged):
+            old = self.P.padded() if isinstance(self.P, Ragged) else self.P
+            changes["P"] = changes["P"].with_structure_of(old)
         if "R" not in changes:
             if "P" in changes:
                 with jax.ensure_compile_time_eval():
@@ -209,6 +215,8 @@ class MDP(Tree):
         """The same model with its transitions tabulated as `Sparse`."""
         if isinstance(self.P, Sparse):
             return self
+        if isinstance(self.P, Ragged):
+            return self.stored_as(self.P.padded(), self.outcome_rewards)
         P, outcomes = self.model().stored, self.outcome_rewards
         if outcomes and outcomes.source:
             return self.stored_as(outcomes.source, outcomes.replace(source=None))

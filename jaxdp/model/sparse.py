@@ -1,6 +1,6 @@
 """Transitions stored as a short list of successors for each state and action."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,12 +22,14 @@ from jaxdp.model.folds import (
     fold_listed,
     weighted,
 )
+from jaxdp.model.moves import Block, Moves, is_at_hand
+from jaxdp.model.order import Order, find_order, suits
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Followed
 from jaxdp.xla.arrays import lookup, pick
 from jaxdp.xla.thresholds import FEW_SUCCESSORS
 
-SPILL_WIDTH = 32
+WIDEST_SPILL, USUAL_PIECES = 32, 4  # the longest row is cut into about so many pieces, or more
 SPILL_COST = 2  # of an entry in the spill, relative to one in the padded arrays
 
 
@@ -40,6 +42,11 @@ class Spill(Tree):
     probabilities: Array
     most_pieces: int = static()
 
+    @property
+    def width(self) -> int:
+        """The entries of a piece."""
+        return self.successors.shape[-1]
+
     def on_device(self) -> "Spill":
         """The same spill, from NumPy's arrays."""
         s, a, onward = (
@@ -48,8 +55,59 @@ class Spill(Tree):
         p = as_probabilities(self.probabilities, "probabilities")
         return Spill(s, a, onward, p, self.most_pieces)
 
+    def only(self, chosen: Array) -> "Spill":
+        """The spill of a policy's chain, which has some of the pieces."""
+        p = jnp.where(chosen[:, None], self.probabilities, 0)
+        return self.replace(actions=jnp.zeros_like(self.actions), probabilities=p)
 
-class Sparse(Transitions):
+
+class Searchable(Transitions, kw_only=True):
+    """Transitions that store their successors, so that the host can search their graph."""
+
+    band: Band | None = None
+    order: Order | None = None
+
+    def blocks(self) -> list[Block]:
+        """All that is stored, for the host."""
+        raise NotImplementedError
+
+    def stored(self) -> list[tuple[Array, Array]]:
+        """The successors and the probabilities of each block."""
+        raise NotImplementedError
+
+    def moves(self) -> Moves | None:
+        """The graph, if the successors are known now."""
+        raise NotImplementedError
+
+    def searched(self, moves: Moves | None) -> Self:
+        """With the band and the order of these moves. The members of a batch share a band."""
+        batch, S, _ = self.layout()
+        if moves is None:
+            return self.replace(band=Band.guess(S or 0))
+        order = None if batch else find_order(moves)
+        band = find_band(moves)
+        return self.replace(band=band and band.on_device(batch), order=order)
+
+    def valid_order(self) -> Order | None:
+        """The order, unless the storage has been replaced by one of another shape."""
+        shapes = tuple((x.size // x.shape[-1], x.shape[-1]) for x, _ in self.stored())
+        return self.order if self.order and self.order.shapes == shapes else None
+
+    def ordered_for(self, used: np.ndarray) -> Self:
+        """With an order for the pairs that are `used`, `[S, A]`, unless the present one suits."""
+        if not is_at_hand(self.order) or self.layout()[0] or (moves := self.moves()) is None:
+            return self
+        return (
+            self
+            if suits(self.valid_order(), moves, used)
+            else self.replace(order=find_order(moves.only(used)))
+        )
+
+    def banded(self, states: int) -> Band | None:
+        return self.band
+
+
+class Sparse(Searchable):
     """In place of P: (s, a) leads to `successors[s, a, k]` with `probabilities[s, a, k]`.
 
     Pad short rows with probability 0. Repeated successors add up.
@@ -58,7 +116,6 @@ class Sparse(Transitions):
     successors: Array
     probabilities: Array
     spill: Spill | None = None
-    band: Band | None = None
 
     def __init__(
         self, successors: ArrayLike, probabilities: ArrayLike, spill: Spill | None = None
@@ -71,8 +128,14 @@ class Sparse(Transitions):
                 "successors and probabilities must both have shape [S, A, K], not "
                 f"{successors.shape} and {probabilities.shape}"
             )
-        vars(self).update(successors=successors, probabilities=probabilities, spill=spill)
-        vars(self).update(band=find_band(*given, spill))
+        moves = Sparse.unsearched(*given, spill).moves()
+        vars(self).update(vars(Sparse.unsearched(successors, probabilities, spill).searched(moves)))
+
+    @classmethod
+    def unsearched(cls, successors: Any, probabilities: Any, spill: Spill | None) -> "Sparse":
+        """From arrays as they are, with no band and no order."""
+        fields = dict(successors=successors, probabilities=probabilities, spill=spill)
+        return object.__new__(cls).replace(**fields, band=None, order=None)
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> "Sparse":
@@ -98,18 +161,35 @@ class Sparse(Transitions):
 
     @property
     def width(self) -> int:
-        extra = self.spill.most_pieces * SPILL_WIDTH if self.spill else 0
+        extra = self.spill.most_pieces * self.spill.width if self.spill else 0
         return self.successors.shape[-1] + extra
 
     @property
     def error(self) -> float:
         # A row's pieces are added one by one, so their errors are not trusted to cancel.
-        extra = mean_error(SPILL_WIDTH) + self.spill.most_pieces if self.spill else 0
+        extra = mean_error(self.spill.width) + self.spill.most_pieces if self.spill else 0
         return mean_error(self.successors.shape[-1]) + extra
 
     def layout(self) -> tuple[tuple[int, ...], int, int]:
-        *batch, S, A, _ = self.successors.shape
+        *batch, S, A, _ = np.shape(self.successors)
         return tuple(batch), S, A
+
+    def blocks(self) -> list[Block]:
+        (_, S, A), spill = self.layout(), self.spill
+        pairs = np.arange(S * A, dtype=np.int32).reshape(S, A)
+        blocks = [Block(pairs, self.successors, self.probabilities)]
+        if spill and is_at_hand((spill.states, spill.actions, spill.successors)):
+            pairs = np.asarray(spill.states) * A + np.asarray(spill.actions)
+            blocks.append(Block(pairs, spill.successors, spill.probabilities))
+        return blocks
+
+    def stored(self) -> list[tuple[Array, Array]]:
+        parts: list[Any] = [self, self.spill] if self.spill else [self]
+        return [(x.successors, x.probabilities) for x in parts]
+
+    def moves(self) -> Moves | None:
+        blocks = self.blocks()
+        return Moves.of(blocks, blocks[0].pairs)
 
     def audit(self, states: int) -> list[Array]:
         tables = audit_rows(self.successors, self.probabilities, states)
@@ -128,17 +208,21 @@ class Sparse(Transitions):
         return self.replace(probabilities=self.probabilities / divisor(totals), spill=spill)
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
+        return self.fold_rows(terms, v, v, how)
+
+    def fold_rows(self, terms: Terms, here: Array, v: Array, how: Fold) -> list[Array]:
+        """`fold`, given the value that goes with each first index."""
         successors, p = self.successors, self.probabilities
         if p.shape[-1] <= FEW_SUCCESSORS:
             outcomes = [
-                weighted(p[..., k], terms(v[:, None], lookup(v, successors[..., k])), how)
+                weighted(p[..., k], terms(here[:, None], lookup(v, successors[..., k])), how)
                 for k in range(p.shape[-1])
             ]
             combined = fold_listed(outcomes, how)
         else:
-            combined = fold_last(p, terms(v[:, None, None], lookup(v, successors)), how)
+            combined = fold_last(p, terms(here[:, None, None], lookup(v, successors)), how)
         if spill := self.spill:
-            values = terms(lookup(v, spill.states)[:, None], lookup(v, spill.successors))
+            values = terms(lookup(here, spill.states)[:, None], lookup(v, spill.successors))
             pieces = fold_last(spill.probabilities, values, how)
             places = [table.at[spill.states, spill.actions] for table in combined]
             combined = [
@@ -163,21 +247,16 @@ class Sparse(Transitions):
         if policy.ndim == 2:
             return Followed(self, policy)
         if spill := self.spill:
-            chosen = lookup(policy, spill.states) == spill.actions
-            spill = spill.replace(
-                actions=jnp.zeros_like(spill.actions),
-                probabilities=jnp.where(chosen[:, None], spill.probabilities, 0),
-            )
+            spill = spill.only(lookup(policy, spill.states) == spill.actions)
         successors, p = pick(self.successors, policy), pick(self.probabilities, policy)
         return Lists(self.replace(successors=successors, probabilities=p, spill=spill))
 
-    def banded(self, states: int) -> Band | None:
-        return self.band
-
-    def with_band_of(self, other: "Sparse") -> "Sparse":
-        """With the other's band, if these are its successors, which may have become traced."""
-        is_same = self.successors is other.successors and self.spill is other.spill
-        return self.replace(band=other.band) if is_same else self
+    def with_structure_of(self, other: "Sparse") -> "Sparse":
+        """If these are the other's successors, with its band; and if traced, its order too."""
+        if self.successors is not other.successors or self.spill is not other.spill:
+            return self
+        is_known = is_at_hand((self.successors, self.probabilities))
+        return self.replace(band=other.band, order=self.order if is_known else other.order)
 
     def sole_successor(self) -> Array | None:
         return self.successors[:, 0, 0] if self.width == 1 else None
@@ -224,7 +303,8 @@ def laid_out(rows: scipy.sparse.csr_array, S: int, A: int) -> tuple[list[Any], S
     """On the host: pad the rows to the width that costs least, and spill what is longer."""
     lengths = np.diff(rows.indptr)
     longer = S * A - np.bincount(lengths, minlength=2).cumsum()  # than each width
-    spilled = longer[::-1].cumsum()[::-1] + longer * SPILL_WIDTH
+    piece = min(max(len(longer) // USUAL_PIECES, USUAL_PIECES), WIDEST_SPILL)
+    spilled = longer[::-1].cumsum()[::-1] + longer * (piece + SPILL_COST)
     K = 1 + int((S * A * np.arange(len(longer)) + SPILL_COST * spilled)[1:].argmin())
 
     def block(entries: Any, sizes: Any, width: int) -> list[Any]:
@@ -241,11 +321,11 @@ def laid_out(rows: scipy.sparse.csr_array, S: int, A: int) -> tuple[list[Any], S
     spill = None
     if longer[K]:
         kept = np.arange(rows.nnz) < (rows.indptr[:-1] + np.int64(K)).repeat(lengths)
-        pieces = -(-np.maximum(lengths - K, 0) // SPILL_WIDTH)
+        pieces = -(-np.maximum(lengths - K, 0) // piece)
         pair: Any = np.repeat(np.arange(S * A), pieces)
-        done = K + SPILL_WIDTH * (np.arange(len(pair)) - (pieces.cumsum() - pieces)[pair])
-        sizes = np.minimum(lengths[pair] - done, SPILL_WIDTH)
-        successors, probabilities = block(np.flatnonzero(~kept), sizes, SPILL_WIDTH)
+        done = K + piece * (np.arange(len(pair)) - (pieces.cumsum() - pieces)[pair])
+        sizes = np.minimum(lengths[pair] - done, piece)
+        successors, probabilities = block(np.flatnonzero(~kept), sizes, piece)
         spill = Spill(pair // A, pair % A, successors, probabilities, int(pieces.max()))
         kept, lengths = np.flatnonzero(kept), np.minimum(lengths, K)
     return [x.reshape(S, A, K) for x in block(kept, lengths, K)], spill

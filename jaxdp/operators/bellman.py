@@ -246,6 +246,10 @@ class BellmanOperator(Tree):
         """`rule`, with what it decides beside actions left as it is, where that ties."""
         return rule
 
+    def with_exits_of(self, rule: DecisionRule, needed: Array) -> Self:
+        """If `needed`, the operator in which what a rule decides beside actions is settled."""
+        return self
+
     def chain(self, rule: DecisionRule, w: Array) -> Transitions:
         """P_pi, the derivative of T_pi at w."""
         chain = Followed(self.expectation.gradient(self.P, w), rule.policy)

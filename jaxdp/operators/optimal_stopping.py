@@ -8,7 +8,7 @@ from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Redirected
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement
 from jaxdp.operators.policy import DecisionRule
-from jaxdp.xla.arrays import lookup
+from jaxdp.xla.arrays import lookup, opaque_range
 from jaxdp.xla.control import select, when
 from jaxdp.xla.reductions import anywhere
 
@@ -31,6 +31,21 @@ class StoppingOperator(BellmanOperator, kw_only=True):
     least_cost: Array
     margin: Array
 
+    @classmethod
+    def of(cls, operator: BellmanOperator) -> "StoppingOperator":
+        """Any operator as one of these. Unless it is one, no state may stop, and none is merged."""
+        if isinstance(operator, cls):
+            return operator
+        S, zero = len(operator.R), jnp.zeros((), operator.R.dtype)
+        return cls(
+            **vars(operator),
+            stop=jnp.full(S, -jnp.inf, zero.dtype),
+            component=opaque_range(S),
+            ignored=jnp.zeros(S, bool),
+            least_cost=zero,
+            margin=zero,
+        )
+
     def decide(self, best: Array, policy: Array) -> tuple[Array, DecisionRule]:
         value, source = _best_exit(best, self.component)
         return jnp.maximum(value, self.stop), DecisionRule(policy, value <= self.stop, source)
@@ -47,7 +62,8 @@ class StoppingOperator(BellmanOperator, kw_only=True):
 
     def has_ties(self, backup: Backup, slack: Array) -> Array:
         """A choice between exits, or between stopping and going on, counts as one."""
-        may_choose = anywhere((self.stop > -jnp.inf) & (backup.best > -jnp.inf))
+        is_passed = exits(backup.greedy.rule)[1] != jnp.arange(len(self.R), dtype=jnp.int32)
+        may_choose = anywhere(((self.stop > -jnp.inf) | is_passed) & (backup.best > -jnp.inf))
         return may_choose | super().has_ties(backup, slack)
 
     def improvement(self, backup: Backup, rule: DecisionRule) -> Improvement:
@@ -64,6 +80,13 @@ class StoppingOperator(BellmanOperator, kw_only=True):
         old = self.improvement(backup, current.replace(policy=rule.policy))
         keep = old.residual >= self.improvement(backup, rule).residual - slack
         return select(keep, old.rule, rule)
+
+    def with_exits_of(self, rule: DecisionRule, needed: Array) -> "StoppingOperator":
+        stops, source = exits(rule)
+        goes_on = needed & self.project(~stops & (self.rewards(rule) > -jnp.inf))
+        is_passed = goes_on & (source != jnp.arange(len(source), dtype=jnp.int32))
+        R = jnp.where(is_passed[:, None], -jnp.inf, self.R)
+        return self.replace(R=R, stop=jnp.where(goes_on, -jnp.inf, self.stop))
 
     def chain(self, rule: DecisionRule, w: Array) -> Transitions:
         return Redirected(super().chain(rule, w), exits(rule)[1])

@@ -53,6 +53,13 @@ def backward_induction(
         Stages.of(mdp, count(horizon, "horizon", 0), policy, rewards, transitions),
         Parameters.of(gamma, temperature),
     )
+    return induct(stages, parameters, final_value, first_only, keep_q)
+
+
+def induct(
+    stages: Stages, parameters: Parameters, final_value: Any, first_only: bool, keep_q: bool
+) -> Solution:
+    """`backward_induction`, given its stages. A plain call raises on failure."""
     (S, A), dtype = stages.model.rewards.shape, stages.model.rewards.dtype
     final = None if final_value is None else as_values(final_value, S, "final_value")
     if first_only and not stages.steps:

@@ -2,10 +2,12 @@
 
 from typing import Any, TypedDict, Unpack
 
+import jax
 import jax.numpy as jnp
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdp.core.inputs import count, flag, number, refuse_oversize
+from jaxdp.core.inputs import count, flag, number, refuse_oversize, switch
 from jaxdp.core.rounding import Horizon
 from jaxdp.core.tree import is_concrete
 from jaxdp.criteria.average import Average
@@ -13,9 +15,11 @@ from jaxdp.criteria.criterion import Criterion
 from jaxdp.criteria.discounted import Discounted
 from jaxdp.criteria.total import Total
 from jaxdp.driver import solve as driver
-from jaxdp.driver.plain import solve_now
+from jaxdp.driver.multichain import solve_multichain
+from jaxdp.driver.plain import checked, solve_now
 from jaxdp.driver.problem import Problem, Settings
 from jaxdp.driver.solution import Solution
+from jaxdp.graph.episodes import absorbing
 from jaxdp.methods.inexact import InexactPolicyIteration
 from jaxdp.methods.method import Method
 from jaxdp.methods.textbook import PolicyIteration, TruncatedPolicyIteration, ValueIteration
@@ -24,6 +28,8 @@ from jaxdp.model.checks import as_policy, as_values
 from jaxdp.model.mdp import MDP
 from jaxdp.operators.parameters import Parameters
 from jaxdp.solvers.arguments import given, model_of
+from jaxdp.xla.control import varying, when
+from jaxdp.xla.reductions import anywhere
 
 MAX_ITERATIONS = 10**7
 
@@ -52,27 +58,50 @@ class Options(TypedDict, total=False):
     progress: bool
 
 
-def solve(mdp: MDP, gamma: ArrayLike, **options: Unpack[Options]) -> Solution:
+def solve(
+    mdp: MDP, gamma: ArrayLike, *, must_end: bool = False, **options: Unpack[Options]
+) -> Solution:
     """The optimal values and policy, by the fastest method. gamma 1 means total reward.
+
+    With `must_end`, only policies that are sure to reach a terminal state count, and a state with
+    none is worth -inf. If the model declares no terminal state, its absorbing states are the ends.
 
     >>> mdp = jaxdp.MDP([[[1, 0], [0, 1]], [[0, 1], [1, 0]]], [[0, 0], [1, 0]])
     >>> jaxdp.solve(mdp, 0.5).policy.tolist()
     [1, 0]
     """
-    return _run(InexactPolicyIteration(), mdp, gamma, options)
+    return _run(InexactPolicyIteration(), mdp, gamma, options, must_end=must_end)
 
 
-def evaluate(mdp: MDP, policy: ArrayLike, gamma: ArrayLike, **options: Unpack[Options]) -> Solution:
-    """The values of a policy, int `[S]` or float `[S, A]`, by the fastest method."""
-    return _run(InexactPolicyIteration(), mdp, gamma, options, policy=given(policy))
+def evaluate(
+    mdp: MDP,
+    policy: ArrayLike,
+    gamma: ArrayLike,
+    *,
+    must_end: bool = False,
+    **options: Unpack[Options],
+) -> Solution:
+    """The values of a policy, int `[S]` or float `[S, A]`, by the fastest method.
+
+    With `must_end`, they are -inf where it isn't sure to reach a terminal state.
+    """
+    return _run(
+        InexactPolicyIteration(), mdp, gamma, options, policy=given(policy), must_end=must_end
+    )
 
 
 def solve_average(
-    mdp: MDP, *, policy: ArrayLike | None = None, **options: Unpack[Options]
+    mdp: MDP,
+    *,
+    policy: ArrayLike | None = None,
+    multichain: bool = False,
+    **options: Unpack[Options],
 ) -> Solution:
     """The best long-run reward per step, `.gain`, or that of `policy`; `.v` is the bias.
 
-    `tol` and `error_bound` are about the gain, which must be the same from every state.
+    `tol` and `error_bound` are about the gain, which must be the same from every state, unless
+    `multichain`: then `.gain` is `[S]`, and `.v` is the returned policy's bias, up to
+    a constant in each recurrent class.
     """
     if isinstance(mdp, MDP) and mdp.terminal_value is not None:
         raise ValueError(
@@ -84,7 +113,19 @@ def solve_average(
             "the average reward is one gain for all states, so no state may be a dead end; use "
             "solve with gamma near 1, or build the model without the states that it finds are -inf"
         )
-    return _run(InexactPolicyIteration(), mdp, 1.0, options, policy=policy, criterion=Average())
+    problem = posed(InexactPolicyIteration(), model_of(mdp), 1.0, options, Average(), policy)
+    if not switch(multichain, "multichain"):
+        return carried_out(problem)
+    settings, is_soft = problem.settings, problem.parameters.temperature is not None
+    refused = {
+        "v0": settings.v0 is not None,
+        "trace": settings.trace,
+        "progress": settings.progress,
+    }
+    for name, is_given in (refused | {"temperature": is_soft and policy is None}).items():
+        if is_given:
+            raise ValueError(f"multichain=True solves in several stages, and takes no {name}")
+    return checked(solve_multichain(problem), problem)
 
 
 def policy_evaluation(
@@ -140,17 +181,46 @@ def _run(
     *,
     policy: Any = None,
     policy0: Any = None,
-    criterion: Criterion | None = None,
+    must_end: bool = False,
 ) -> Solution:
-    """Solve. A plain call raises on failure; a traced one reports it in the solution."""
-    model, parameters = model_of(mdp), Parameters.of(gamma, options.get("temperature"))
+    model, criterion = model_of(mdp), None
+    if switch(must_end, "must_end"):
+        if is_concrete(gamma) and number(gamma, "gamma") != 1:
+            raise ValueError(f"must_end is for total reward, so gamma must be 1, not {gamma}")
+        criterion = Total(ends=_ends(model))
+    return carried_out(posed(method, model, gamma, options, criterion, policy, policy0))
+
+
+@jax.jit
+def _ends(model: Model) -> Array:
+    """The terminal states; or, if there are none, the absorbing ones."""
+    ends = jnp.zeros(len(model.rewards), bool) if model.terminal is None else model.terminal
+    P, R = lax.stop_gradient((model.P, model.R))
+    return when(~anywhere(ends), lambda _: absorbing(P, R), varying(ends, (P, R)))
+
+
+def posed(
+    method: Method,
+    model: Model,
+    gamma: Any,
+    options: Options,
+    criterion: Criterion | None = None,
+    policy: Any = None,
+    policy0: Any = None,
+) -> Problem:
+    """The user's arguments, as the driver takes them."""
+    parameters = Parameters.of(gamma, options.get("temperature"))
     settings = _settings(method, model, policy0, options)
     criterion = criterion or (Total() if parameters.may_be_one(model) else Discounted())
     # However short the horizon, a tight tol or a stalled textbook method needs the certificate.
     is_plain = not (settings.has_tol or method.is_textbook)
     parameters = parameters.with_horizon(model, Horizon.SHORT if is_plain else Horizon.MODERATE)
     policy = None if policy is None else as_policy(policy, *model.rewards.shape)
-    problem = Problem(model, parameters, criterion, policy, settings)
+    return Problem(model, parameters, criterion, policy, settings).in_order()
+
+
+def carried_out(problem: Problem) -> Solution:
+    """Solve. A plain call raises on failure; a traced one reports it in the solution."""
     return solve_now(problem) if is_concrete(problem) else driver.solve(problem)
 
 

@@ -45,6 +45,11 @@ def total(terms: Sequence[Array]) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
+def opaque_range(count: int) -> Array:
+    """0, 1, 2, ..., which XLA won't compute on, slowly, as it compiles."""
+    return lax.optimization_barrier(jnp.arange(count, dtype=jnp.int32))
+
+
 def scrambled(count: int) -> Array:
     """Fixed numbers from 0 to 65535, in no pattern: a multiplicative hash, which needs no key."""
     mixed = jnp.arange(1, count + 1, dtype=jnp.uint32) * np.uint32(2654435761)

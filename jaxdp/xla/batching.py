@@ -1,4 +1,4 @@
-"""`vmap`, a part of the batch at a time. Nothing here is differentiable.
+"""`vmap`, a part of the batch at a time. Chunks are not differentiable.
 
 A CPU is fastest on a few members at a time: they stay in its cache, and a slow member holds up
 only its own chunk. A GPU wants as many as it has memory for.
@@ -15,10 +15,16 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxdp.xla.control import varying, when
 from jaxdp.xla.reductions import anywhere
+from jaxdp.xla.scalar import get, put
 from jaxdp.xla.thresholds import chunk_bytes, on_cpu
 
 State = TypeVar("State")
 Flat = Callable[..., list[Array]]
+
+
+def for_members(function: Callable[..., Any], batch_axes: int) -> Callable[..., Any]:
+    """A function of one model's arrays, mapped over this many leading axes."""
+    return for_members(jax.vmap(function), batch_axes - 1) if batch_axes else function
 
 
 def in_chunks(function: Callable[..., Any], workspace: int, rereads: bool = False) -> Any:
@@ -103,18 +109,12 @@ def when_seldom(
             waiting, states = carry
             i = lax.argmax(waiting, 0, np.int32)
 
-            def get(x: Array, is_own: bool = True) -> Array:
-                return (
-                    lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False)
-                    if is_own
-                    else x
-                )
+            def own(x: Array, is_own: bool = True) -> Array:
+                return get(x, i) if is_own else x
 
-            def put(x: Array, value: Array) -> Array:
-                return lax.dynamic_update_index_in_dim(x, value, i, 0, allow_negative_indices=False)
-
-            new = flat(*map(get, states), *map(get, inputs[2], batched[2]))
-            return put(waiting, jnp.bool_(False)), list(map(put, states, new))
+            new = flat(*map(own, states), *map(own, inputs[2], batched[2]))
+            states = [put(x, i, value) for x, value in zip(states, new, strict=True)]
+            return put(waiting, i, jnp.bool_(False)), states
 
         def visit_all(states: list[Array]) -> list[Array]:
             return lax.while_loop(lambda carry: anywhere(carry[0]), visit, (waiting, states))[1]

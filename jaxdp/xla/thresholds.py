@@ -8,6 +8,7 @@ FEW_SUCCESSORS = 8  # up to here a sum over successors is written out, and fuses
 FEW_ACTIONS = 32  # up to here a written-out mixture of rows is twice as fast as a product
 SMALL_STATES = 64  # up to here BiCGSTAB never beats a direct solve, so it isn't compiled
 SMALL_BUDGET = 56  # and a batch goes in step, so a member that needs more sweeps holds it up
+LEVEL_WINDOW = 1 << 15  # entries that a GPU takes at once from a level; not measured
 TRIVIAL_COST = 16  # a direct solve that costs up to this many sweeps is made at once
 
 
