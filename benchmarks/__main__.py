@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-SUITES = ("core", "targets", "wide", "interfaces", "gpu")
+SUITES = ("core", "targets", "wide", "graph", "interfaces", "gpu")
 
 
 def parse():
@@ -23,6 +23,7 @@ def parse():
     add("--full", action="store_true", help="wide: float32 too; interfaces: every combination")
     add("--list", action="store_true", help="name the cases, and run nothing")
     add("--mdpax-python", help="the Python of an environment that has MDPax")
+    add("--folder", type=Path, help="graph: take the models from its .npz files")
     add("--no-tests", action="store_true", help="gpu: skip the tests")
     options = parser.parse_intermixed_args()
     options.suite = options.words.pop(0) if options.words[:1] in ([s] for s in SUITES) else "core"
