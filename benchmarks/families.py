@@ -6,7 +6,7 @@ Those with an `xp` argument also run in `jax.numpy`, to make large problems on a
 import numpy as np
 import scipy.stats
 
-from benchmarks.models import Dense, Inventory, Shocked, Sparse
+from benchmarks.models import Dense, Household, Inventory, Shocked, Sparse
 
 
 def scaled(count, size, least=2):
@@ -73,6 +73,19 @@ def savings(rng, size, xp=np):
     cash = rng.uniform(1.009, 1.011) * assets[:, None] + np.exp(income)
     spent = cash.reshape(-1, 1) - assets
     return Shocked(shock, xp.where(spent > 0, xp.log(xp.where(spent > 0, spent, 1)), -np.inf), 0.98)
+
+
+def household(rng, size, *, levels=200, A=120, Z=5):
+    """The action is the share of the cash to consume, so savings fall off the grid."""
+    grid, shares = np.linspace(0, 30, scaled(levels, size)), np.linspace(0.1, 1, A) ** 2
+    chains = [0.8 * np.eye(Z) + 0.2 * rng.dirichlet(np.ones(Z), Z) for _ in range(2)]
+    income = np.exp(np.add.outer(np.linspace(-0.5, 0.5, Z), np.linspace(-0.3, 0.3, Z))).ravel()
+    cash = (1.03 * grid[:, None] + income).reshape(-1, 1)
+    below, upper = np.divmod(np.minimum(cash * (1 - shares) / grid[1], len(grid) - 1.001), 1)
+    choices = np.stack([below, below + 1], -1).astype(np.int32)
+    return Household(
+        *chains, choices, np.stack([1 - upper, upper], -1), np.log(cash * shares), 0.96
+    )
 
 
 def inventory(rng, size):

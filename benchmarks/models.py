@@ -71,6 +71,28 @@ class Shocked(NamedTuple):
         return jaxdp.MDP(jaxdp.Exogenous(self.shock), self.R)
 
 
+class Household(NamedTuple):
+    """Two independent shocks, and savings that a lottery splits between two levels."""
+
+    first: Any
+    second: Any
+    choices: Any
+    weights: Any
+    R: Any
+    gamma: Any
+
+    def expect(self, v):
+        grid = v.reshape(-1, len(self.first), len(self.second))
+        ahead = jnp.einsum("iab,xa,yb->xyi", grid, self.first, self.second, precision="highest")
+        rows = (jnp.arange(len(v)) % (len(v) // len(grid)) * len(grid))[:, None]
+        lower, upper = (ahead.ravel()[rows + self.choices[..., k]] for k in range(2))
+        return self.weights[..., 0] * lower + self.weights[..., 1] * upper
+
+    def mdp(self):
+        P = jaxdp.Exogenous((self.first, self.second), self.choices, self.weights)
+        return jaxdp.MDP(P, self.R)
+
+
 class Inventory(NamedTuple):
     """Perishable stock by age, newest first. Demand d leaves the ages numbered `kept[s, d]`."""
 

@@ -2,20 +2,25 @@
 
 from jaxdp import plot, problems
 from jaxdp.analysis.occupancy import occupancy
-from jaxdp.analysis.simulation import Trajectory, simulate
+from jaxdp.analysis.simulation import simulate
 from jaxdp.analysis.stationary import stationary
+from jaxdp.analysis.trajectory import Trajectory
 from jaxdp.core.status import ConvergenceError, Status
 from jaxdp.devices import split_batch, split_states
 from jaxdp.driver.solution import Solution
 from jaxdp.io.arrays import from_arrays
 from jaxdp.io.environments import from_gymnasium
+from jaxdp.io.exploration import explore
 from jaxdp.io.files import read_csv
 from jaxdp.io.labels import labels, to_frame
 from jaxdp.io.pairs import from_pairs, from_quantecon
+from jaxdp.io.rates import from_rates
+from jaxdp.io.samples import from_samples
 from jaxdp.io.tables import from_table
 from jaxdp.model.batches import stack
 from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.function import Grid, from_function
+from jaxdp.model.lottery import lottery
 from jaxdp.model.mdp import MDP
 from jaxdp.model.sparse import Sparse
 from jaxdp.solvers.finite import backward_induction
@@ -44,14 +49,18 @@ __all__ = [
     "backward_induction",
     "bellman",
     "evaluate",
+    "explore",
     "from_arrays",
     "from_function",
     "from_gymnasium",
     "from_pairs",
     "from_quantecon",
+    "from_rates",
+    "from_samples",
     "from_table",
     "greedy",
     "labels",
+    "lottery",
     "occupancy",
     "plot",
     "policy_evaluation",

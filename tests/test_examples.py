@@ -76,23 +76,28 @@ def test_gambler(example):
     assert np.flatnonzero(example.optimal[51]).tolist() == [1, 49]
 
 
-def test_inventory(example):
-    stock = np.arange(31)
-    rule = (stock <= example.reorder_at[:, None]) * (example.order_up_to[:, None] - stock)
-    np.testing.assert_array_equal(example.solution.policy, rule)
-    # The last week is a newsvendor's: a unit costs 2.5 and sells for 8.
-    assert example.order_up_to[-1] == np.searchsorted(example.demand.cumsum(), 1 - 2.5 / 8)
+def test_life_cycle(example):
+    lived = np.append(1, example.survival.cumprod()[:-1])
+    np.testing.assert_allclose(example.alive.sum((1, 2)), lived, 1e-4)
+    assert example.ages[example.mean_wealth.argmax()] == example.RETIRES
+    errors = example.wealth.std(0) / len(example.keys) ** 0.5
+    assert (abs(example.wealth.mean(0) - example.mean_wealth) <= 4 * errors + 1e-4).all()
+    totals, value = example.cohort.total(example.gamma), example.solution.v[0, example.start]
+    assert abs(totals.mean() - value) < 4 * totals.std() / len(totals) ** 0.5
 
 
 def test_queue_control(example):
     speeds, arrival = np.asarray(example.solutions.policy[14]), example.arrivals[14]
-    assert (np.diff(speeds[:20]) >= 0).all()
-    leaves = np.array([0.2, 0.5, 0.8])[speeds] * (np.arange(31) > 0)
-    up, down = arrival * (1 - leaves), (1 - arrival) * leaves
-    shares = np.cumprod([1, *(up[:-1] / down[1:])])  # of a birth and death chain
-    costs = np.array([0, 4, 12])[speeds] + np.arange(31) + 50 * up * (np.arange(31) == 30)
+    assert (np.diff(speeds[1:20]) >= 0).all()
+    shares = np.cumprod([1, *(arrival / example.service[speeds[1:]])])  # of a birth and death chain
+    costs = np.arange(50) + (np.arange(50) > 0) * example.effort[speeds]
     cost, bound = -example.solutions.gain[14], example.solutions.error_bound[14]
     assert abs(cost - np.average(costs, weights=shares)) <= bound
+
+
+def test_posterior_sampling(example):
+    sampled, greedy = (regret[:, -10:].mean() for regret in example.regrets.values())
+    assert 0 <= sampled < 0.1 * example.best and greedy > 2 * sampled
 
 
 def test_policy_gradient(example):
@@ -112,14 +117,11 @@ def test_bus_engine(example):
 
 
 def test_aiyagari(example):
-    assert (np.diff(example.supply) > 0).all()
-    assert example.rates[0] < example.rate < example.rates[-1] < 1 / example.BETA - 1
-    policy, shares = np.asarray(example.solutions.policy[8]).reshape(-1, 2), np.ones((300, 2))
-    for _ in range(2000):
-        saved = [np.bincount(policy[:, z], shares[:, z], 300) for z in range(2)]
-        shares = np.transpose(saved) @ example.shock
-    supply = np.average(example.assets, weights=shares.sum(1))
-    assert example.supply[8] == pytest.approx(supply, rel=1e-3)
+    assert abs(example.excess) < 1e-3 and 0 < example.rate < 1 / example.BETA - 1
+    above, below = (example.excess_and_slope(example.rate + x)[0][0] for x in (1e-4, -1e-4))
+    assert example.slope == pytest.approx(float(above - below) / 2e-4, rel=0.02)
+    demand = example.labour * example.capital_per_worker(example.rate)
+    assert example.wealth @ example.assets == pytest.approx(demand, rel=2e-3)
 
 
 def test_perishable_inventory(example):

@@ -92,9 +92,52 @@ def test_each_shock_gets_a_line_and_labels_stay_text():
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["$\\no$", "b"]
 
 
+def test_the_returned_policy_stands_out_among_ties():
+    """At gamma 1 every step that risks nothing ties, and going up for ever never arrives."""
+    sol = jaxdp.solve(jaxdp.problems.gridworld("..G"), 1.0)
+    (quiver,) = [x for x in plot.grid("..G", sol).collections if isinstance(x, Quiver)]
+    is_dark = quiver.get_facecolor()[:, 0] < 0.3
+    assert len(is_dark) == 8 and (quiver.U[is_dark] > 0).tolist() == [True, True]
+
+
+def test_formats_and_a_gymnasium_map():
+    def texts(values, **options):
+        return [text.get_text() for text in plot.grid((1, 3), values, **options).texts]
+
+    assert texts([1, -1e-9, -np.inf], fmt="+.2f") == ["+1.00", "+0.00", "-inf"]
+    assert texts([1, 2, -3]) == texts([1.2, 2, -3], fmt="d") == ["1", "2", "-3"]
+    desc = np.asarray(["SF", "HG"], "c")
+    ax = plot.grid(desc, [0.5, 0.7, 0, 0, 0], [2, 1, 0, 0, 0])
+    assert set(arrows(ax)) == {(0, 0, ">"), (0, 1, "v")}
+
+
+def test_named_actions():
+    for chosen in [0, 2, 1], np.tile([0, 2, 1], (30, 1)):
+        ticks = (
+            plot.policy(chosen, actions=["wait", "$\\no$", "go"]).figure.axes[-1].get_yticklabels()
+        )
+        assert [tick.get_text() for tick in ticks] == ["wait", "$\\no$", "go"]
+
+
+def test_many_steps_or_two_dimensions_make_a_heat_map():
+    table = np.arange(120).reshape(30, 4) % 7
+    places = np.indices(table.T.shape).reshape(2, -1).T / 2
+    for ax in [
+        plot.policy(table),
+        plot.values(table),
+        *(
+            plot.policy(table.T.ravel(), states)
+            for states in (jaxdp.Grid((4, 30)), (4, 30), places)
+        ),
+    ]:
+        assert not ax.lines and len(ax.figure.axes) == 2
+        np.testing.assert_array_equal(ax.collections[0].get_array(), table)
+
+
 @pytest.mark.parametrize(
     ("draw", "message"),
     [
+        (lambda sol: plot.grid(MAP, sol, fmt="%.2f"), "fmt must be a format"),
         (lambda sol: plot.grid("..", sol), r"2 cells, but the values have shape \(6,\)"),
         (lambda sol: plot.grid((2, 3), np.zeros((3, 2))), r"shape \(3, 2\)"),
         (lambda sol: plot.grid(MAP, policy=[5] * 6), "a direction in arrows"),

@@ -67,6 +67,10 @@ SAVED = {
     "reversed columns": each_line(lambda line: ",".join(line.split(",")[::-1])),
     "separate accent": MACHINE.replace("é", "e\N{COMBINING ACUTE ACCENT}", 1),
     "minus sign": EUROPEAN.replace("-", "\N{MINUS SIGN}"),
+    "thousands": MACHINE.replace("1250.5", '"1,250.5"').replace("-1500", '"-1,500"'),
+    "thousands by points": EUROPEAN.replace("1250,5", "1.250,5").replace("-1500", "-1.500"),
+    "thousands by spaces": EUROPEAN.replace("-1500", "-1\N{NARROW NO-BREAK SPACE}500"),
+    "thousands by apostrophes": MACHINE.replace("1250.5", "1'250.5"),
     "split row": MACHINE.replace("new,1,-150\n", "new,0.5,-100\nusé,repair,new,0.5,-200\n"),
 }
 
@@ -92,11 +96,12 @@ def test_files_as_spreadsheets_save_them(name, tmp_path):
         (MACHINE.replace("600", ""), "row 4: 'reward' is empty"),
         (MACHINE.replace("600", "inf"), "row 4: 'reward' is inf; rewards must be finite"),
         (MACHINE.replace("600", "-1e60"), "row 4: .* finite in this precision"),
-        (MACHINE.replace("600", '"1,600"'), "row 4: 'reward' is '1,600'.*thousands"),
+        (HEADER + 'a,x,a,1,"1,600"', "row 2: 'reward' is '1,600'.*decimal= or thousands="),
+        (MACHINE.replace("600", '"1,60"'), "row 4: 'reward' is '1,60'; it must be a plain number"),
         (MACHINE.replace("600", "1,600"), "row 4: .*after the last column.*quotes"),
         (MACHINE.replace(".", ","), "row 2: .*after the last column"),
         (MACHINE.replace("0.625,600", "0,625,600,5"), "line 4"),
-        (EUROPEAN.replace("1250,5", "1.250"), "row 2: 'reward' is '1.250'.*thousands"),
+        (EUROPEAN.replace("1250,5", "1250.5"), "row 2: 'reward' is '1250.5'; it must be a plain"),
         (MACHINE.replace("0.625", "62.5"), "row 4: 'probability' is 62.5; it must be from 0 to 1"),
         (MACHINE.replace("0.625", "-0.625"), "row 4: 'probability' is -0.625"),
         (MACHINE.replace("0.625", "0.6"), "rows 4, 5: .* state 'usé', action 'run' sum to 0.975"),
@@ -121,6 +126,47 @@ def test_a_mark_that_could_set_off_thousands(mark, separator):
     assert read(text, decimal=mark).R[0, 0] == 1.25
     later = "".join(f"s{i};x;a;1;0\n" for i in range(200)) + f"b;x;a;1;0{mark}5\n"
     assert read(text + later.replace(";", separator)).R[0, 0] == 1.25
+
+
+def test_thousands_where_nothing_else_shows_the_marks():
+    assert read(HEADER + 'a,x,a,1,"1,600"', thousands=",").R[0, 0] == 1600
+    assert read(HEADER + 'a,x,a,1,"1,600"', thousands=".").R[0, 0] == np.float32(1.6)
+    assert read((HEADER + "a,x,a,1,1.250.000").replace(",", ";")).R[0, 0] == 1_250_000
+    table = {"s": [0], "a": [0], "next": [0], "p": [1], "r": ["12,500"]}
+    assert jaxdp.from_table(table, thousands=",").R[0, 0] == 12_500
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz"])
+def test_a_packed_file(suffix, tmp_path):
+    pd.read_csv(io.StringIO(MACHINE)).to_csv(path := tmp_path / f"machine.csv{suffix}", index=False)
+    assert_is_machine(jaxdp.read_csv(path))
+
+
+def test_roles_in_an_index_or_in_two_rows_of_headers():
+    frame = pd.read_csv(io.StringIO(MACHINE))
+    keys = list(frame.columns[:3])
+    for table in [
+        frame.set_index(keys),
+        frame.set_index("state"),
+        frame.set_index(keys, drop=False),
+        frame.groupby(keys, sort=False).agg({"probability": ["sum"], "reward": ["mean"]}),
+    ]:
+        assert_is_machine(jaxdp.from_table(table))
+
+
+def test_bools_as_labels():
+    table = {
+        "s": [False] * 2,
+        "a": ["try"] * 2,
+        "next": [False, True],
+        "p": [0.5] * 2,
+        "r": [-1] * 2,
+    }
+    mdp = jaxdp.from_table(table, terminal=[True], terminal_value={True: 5})
+    assert jaxdp.to_frame(mdp, jaxdp.solve(mdp, 1.0)).value.round(3).to_dict() == {
+        False: 3,
+        True: 5,
+    }
 
 
 def test_quoted_decimal_commas():
@@ -362,3 +408,10 @@ def test_labels_are_not_structure():
             jaxdp.labels(lost)
     with pytest.raises(ValueError, match="the solution has 3 states, but the model has 1"):
         jaxdp.to_frame(read(HEADER + "a,x,a,1,0"), jaxdp.solve(mdp, 0.9))
+
+
+def test_a_column_of_numbers_says_nothing_of_the_marks_in_another():
+    table = {"s": [0, 0], "a": [0, 0], "next": [0, 0], "p": [0.5, 0.5], "r": ["1,250", "2,500"]}
+    with pytest.raises(ValueError, match="thousands="):
+        jaxdp.from_table(table)
+    assert jaxdp.from_table(table, thousands=",").R[0, 0] == 1875

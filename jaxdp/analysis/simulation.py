@@ -1,6 +1,5 @@
 """Sampled paths of a policy."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,50 +7,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxdp.analysis.trajectory import Trajectory
 from jaxdp.core.inputs import count
+from jaxdp.core.rounding import faint
 from jaxdp.core.status import first_failure, raise_for, status_of
-from jaxdp.core.tree import Tree
-from jaxdp.model.checks import as_start, start_checks
+from jaxdp.model.checks import start_checks
 from jaxdp.model.mdp import MDP
 from jaxdp.model.outcomes import OutcomeRewards
-from jaxdp.solvers.arguments import given
+from jaxdp.model.timing import Timing
+from jaxdp.solvers.arguments import given, start_of
 from jaxdp.solvers.stages import Stages
 from jaxdp.xla.arrays import contract
 from jaxdp.xla.calculus import spoiled
 from jaxdp.xla.control import select, varying
-
-
-class Trajectory(Tree):
-    """One path. From a terminal state or a dead end on, the state repeats and the action is -1.
-
-    Attributes:
-        states: `[T + 1]`, the start included.
-        actions: `[T]`.
-        rewards: `[T]`: that of the step's outcome if the model has one, and otherwise `R[s, a]`.
-            The first step that isn't taken pays what its state is worth; later ones pay 0.
-        alive: Bool `[T]`: whether the step was taken.
-        final_reward: With terminal values, that of a state which the last step entered, or 0.
-    """
-
-    states: Array
-    actions: Array
-    rewards: Array
-    alive: Array
-    final_reward: Array | None = None
-
-    def __iter__(self) -> Iterator[Array]:
-        return iter((self.states, self.actions, self.rewards, self.alive))
-
-    def total(self, gamma: ArrayLike = 1.0) -> Array:
-        """The discounted return; batch axes are kept."""
-        rewards, dtype = self.rewards, self.rewards.dtype
-        if self.final_reward is not None:
-            rewards = jnp.concatenate([rewards, self.final_reward[..., None]], axis=-1)
-        steps = jnp.arange(rewards.shape[-1], dtype=dtype)
-        rewards, gamma, steps = jnp.broadcast_arrays(rewards, jnp.asarray(gamma, dtype), steps)
-        ruin = rewards == -jnp.inf  # which no discount lessens, even one that underflows
-        terms = jnp.where(ruin, 0, rewards) * gamma**steps
-        return jnp.where(ruin & ((gamma > 0) | (steps == 0)), -jnp.inf, terms).sum(-1)
 
 
 def simulate(
@@ -67,10 +35,11 @@ def simulate(
     """One trajectory from `start`, a state or a distribution; `vmap` over keys gives many.
 
     The policy is int `[S]` or float `[S, A]`, with or without a leading axis of `steps`.
-    `rewards` and `transitions` vary with time, as in `backward_induction`.
+    `rewards` and `transitions` vary with time, as in `backward_induction`. For a model from a step
+    function, `start` may be a tuple that is a point of its grid.
     """
     stages = Stages.of(mdp, count(steps, "steps", 0), given(policy), rewards, transitions)
-    first = as_start(start, mdp.num_states)
+    first = start_of(mdp, start)
     outcomes = mdp.outcome_rewards if rewards is None else None
     if (
         outcomes
@@ -101,8 +70,15 @@ def _simulate(
         paid = stages.rewards[jnp.arange(stages.steps), here, actions]
     paid = model.rewards[here, actions] if paid is None else paid.astype(draws.dtype)
     rewards, final = jnp.where(alive, paid, 0), None
+    path = Trajectory(states, actions, rewards, alive)
+    if model.timing:
+        path = _timed(jax.random.fold_in(key, 1), model.timing, path)
+        rewards = path.rewards
 
-    arrives = jnp.append(True, alive)  # in each state, as against staying where it has ended
+    # In each state, as against staying where it has ended.
+    arrives = jnp.append(
+        True, alive if path.durations is None else alive & (path.durations < jnp.inf)
+    )
     if model.terminal_value is not None:
         worth = jnp.where(arrives, model.terminal_value[states], 0)
         rewards, final = rewards + worth[:-1], worth[-1]
@@ -112,7 +88,34 @@ def _simulate(
 
     states, actions = jnp.where(ok, states, -1), jnp.where(ok, actions, -1)
     rewards, final = spoiled((rewards, final), ok)
-    return Trajectory(states, actions, rewards, alive, final), status
+    return path.replace(states=states, actions=actions, rewards=rewards, final_reward=final), status
+
+
+def _timed(key: Array, timing: Timing, path: Trajectory) -> Trajectory:
+    """The path with the time and the discount of each step."""
+
+    def along(table: Array | None, otherwise: float) -> Any:
+        if table is None:
+            return None
+        return jnp.where(path.alive, _entry(table, path.states[:-1], path.actions), otherwise)
+
+    path = path.replace(
+        discounts=along(timing.discount, 1), durations=along(timing.mean_duration, 0)
+    )
+    if timing.rate is None:
+        return path
+    assert path.durations is not None
+    is_last = path.durations == jnp.inf
+    draws = jax.random.exponential(key, is_last.shape, path.rewards.dtype)
+    times, rates = jnp.where(is_last, 1, path.durations) * draws, path.rewards
+    lumps = jnp.zeros_like(rates) if timing.lump is None else along(timing.lump, 0)
+    times = jnp.where(is_last, jnp.inf, times)
+    rewards = lumps + rates * jnp.where(rates == 0, 0, times)
+    return path.replace(rewards=rewards, durations=times, parts=(lumps, rates))
+
+
+def _entry(table: Array, state: Array, action: Array) -> Array:
+    return table[state] if table.ndim == 1 else table[state, action]
 
 
 def _walk(
@@ -137,6 +140,8 @@ def _walk(
         if model.dead_ends:
             ended |= (model.rewards[state] == -jnp.inf).all()
         following, action = select(ended, (state, jnp.int32(-1)), (following, action))
+        if model.timing and model.timing.rate is not None:  # a step that takes for ever is the last
+            ended |= _entry(model.timing.rate, state, action) == faint(p.dtype)
         return (following, ended), (following, action, paid)
 
     start = varying((first, jnp.bool_(False)), (fixed, source, draws))

@@ -10,21 +10,24 @@ from jaxdp.core.status import Status, first_failure, raise_for, status_if
 from jaxdp.driver.derivative import solve_linear
 from jaxdp.graph.classes import fates, recurrent_states
 from jaxdp.linear.system import LinearSystem
-from jaxdp.model.checks import as_start
 from jaxdp.model.mdp import MDP
 from jaxdp.operators.parameters import Parameters
-from jaxdp.solvers.arguments import given
+from jaxdp.operators.varying import Durations
+from jaxdp.solvers.arguments import given, start_of
 from jaxdp.solvers.stages import Stages
+
+UNEVEN = 16  # durations that differ by more need each state's share to its own size
 
 
 def stationary(mdp: MDP, policy: ArrayLike, start: ArrayLike | None = None) -> Array:
     """The long-run share of time `[S]` that the policy's chain spends in each state.
 
     `start`, a state or a distribution, is needed only if the chain has several recurrent classes.
+    Each step counts for its duration, if the model has those. A discount has no part in it.
     """
     stages = Stages.of_walk(mdp, None, given(policy))
-    start = None if start is None else as_start(start, mdp.num_states)
-    walk = Walk(stages, Parameters.of(1.0, None), start)
+    start = None if start is None else start_of(mdp, start)
+    walk = Walk(stages, Parameters.of(1.0, None).replace(is_average=True), start)
     shares, status = _stationary(walk)
     raise_for(status, walk, lambda: stages.checks() + walk.checks(), shares.dtype)
     return shares
@@ -65,4 +68,13 @@ def _stationary(walk: Walk) -> tuple[Array, Array]:
         return shares - chain.P.push(inside[:, None]) + totals
 
     ok, system = status == 0, system.replace(transposed=True)
-    return reported(solve_linear(balance, system, jnp.where(ok, mass, 0), ok, False), status)
+    mass = jnp.where(ok, mass, 0)
+    if not isinstance(discount := chain.discount, Durations):
+        return reported(solve_linear(balance, system, mass, ok, False), status)
+
+    # A rare step may take most of the time.
+    steps = solve_linear(balance, system, mass, ok, discount.longest > UNEVEN)
+    time = steps * discount.durations[:, 0]
+    share, total = system.class_total(steps), system.class_total(time)
+    status = first_failure(status, status_if((share > 0) & (total == 0), Status.UNBOUNDED))
+    return reported(time * share / jnp.where(total > 0, total, 1), status)

@@ -30,9 +30,8 @@ class Walk(Tree):
     def checks(self) -> list[Check]:
         """The rules for what isn't in the stages."""
         S = len(self.stages.model.rewards)
-        return self.parameters.checks() + (
-            [] if self.start is None else start_checks(self.start, S)
-        )
+        rules = [] if self.start is None else start_checks(self.start, S)
+        return self.parameters.checks() + rules + self.stages.time_checks(self.parameters)
 
     def status(self) -> Array:
         """The outcome of all checks."""
@@ -57,7 +56,13 @@ def reported(result: Array, status: Array) -> tuple[Array, Array]:
     return spoiled(nan_derivatives(result, status == 0), status == 0), status
 
 
-def state_visits(chain: BellmanOperator, law: Array, stops: Array | None, ok: Array) -> Array:
+def state_visits(
+    chain: BellmanOperator,
+    law: Array,
+    stops: Array | None,
+    ok: Array,
+    by_state: Array | bool = False,
+) -> Array:
     """Discounted visits to each state before the chain enters one that `stops`.
 
     They are the derivative of the start value in the rewards, so the derivative rule finds them.
@@ -71,7 +76,7 @@ def state_visits(chain: BellmanOperator, law: Array, stops: Array | None, ok: Ar
 
     def start_value(R: Array) -> Array:
         values = differentiable(
-            chain.replace(R=R, reward_error=None, is_by_state=is_wide), root, rule, ok
+            chain.replace(R=R, reward_error=None, is_by_state=is_wide | by_state), root, rule, ok
         )
         return sums(law * (values.w + values.level))[0]
 

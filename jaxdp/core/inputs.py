@@ -21,6 +21,8 @@ def as_floats(values: Any, name: str) -> Array:
             values = np.asarray(values)
         except ValueError as error:
             raise ValueError(f"{name} has rows of different lengths; pad them") from error
+        if values.dtype.kind == "V" and jnp.issubdtype(values.dtype, jnp.number):  # as bfloat16
+            values = values.astype(np.float32)
         if values.dtype.kind not in "biuf":
             raise ValueError(f"{name} must be an array of real numbers, not of {values.dtype}")
         if values.dtype.kind != "f":

@@ -27,6 +27,11 @@ def least_size(dtype: DTypeLike) -> float:
     return underflow(dtype) / roundoff(dtype) ** 2
 
 
+def faint(dtype: DTypeLike) -> float:
+    """Stands for a rate or a discount of 0 that is divided by. Its square doesn't underflow."""
+    return 2.0 ** (jnp.finfo(dtype).minexp // 3)
+
+
 def in_units(roundoffs: Array) -> Array:
     """An error counted in roundoffs, as a number."""
     dtype = roundoffs.dtype

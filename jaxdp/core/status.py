@@ -42,7 +42,9 @@ class Status(enum.IntEnum):
     UNBOUNDED = (
         4,
         "the total is unbounded or has no limit, because the process can go on for ever; for the "
-        "average reward per step use solve_average (for visits, stationary), or else gamma < 1",
+        "average reward per step use solve_average (for visits, stationary), or else gamma < 1; "
+        "with discount= or duration=, look for a loop whose discounts multiply to 1 or more, or "
+        "that takes no time",
     )
     GAIN_VARIES = (
         5,
@@ -58,7 +60,8 @@ class Status(enum.IntEnum):
         7,
         "gamma is traced and is 1 in this precision; for total reward give the model terminal=, "
         "or keep gamma a Python number (close over it, or use static_argnums); for a gamma just "
-        "below 1 keep it a Python number or use float64",
+        "below 1 keep it a Python number or use float64; change a model's discounts or durations "
+        "with mdp.replace, not jax.tree.map",
     )
     BAD_REWARD = (
         8,
@@ -74,7 +77,10 @@ class Status(enum.IntEnum):
         "mask=",
     )
     NO_ACTION = 12, f"a state has no allowed action; {NO_ACTION_REMEDY}"
-    BAD_GAMMA = 13, "gamma must lie in [0, 1], and be 1 with must_end"
+    BAD_GAMMA = (
+        13,
+        "gamma must lie in [0, 1], and be 1 with must_end; one for each step may exceed 1",
+    )
     BAD_TEMPERATURE = 14, "temperature must be positive and finite; None gives the hard maximum"
     BAD_POLICY = 15, "a policy must give each state an allowed action, or a distribution over them"
     BAD_START = 16, "start must be a state's number, or a probability for each state"
@@ -85,6 +91,20 @@ class Status(enum.IntEnum):
         "the method stopped making progress while its residual was far above rounding; try "
         "policy_iteration, a gamma further from 1 or a larger tol, or pass strict=False to accept "
         "the last iterate",
+    )
+
+    BAD_TIMING = (
+        20,
+        "a discount, duration or rate is negative or not finite, a lump isn't finite, the "
+        "diagonal of Q is neither 0 nor minus the rest of its row, or a step with no rate and no "
+        "discount is drawn at random or counted in a finite horizon",
+    )
+
+    SLOW_MIXING = (
+        21,
+        "the chain all but falls apart: some states are left so rarely that rounding their bias "
+        "hides the gain; if such rare moves don't matter, set them to 0 and pass multichain=True, "
+        "or use float64",
     )
 
     def advice_in(self, dtype: Any) -> str:
@@ -100,6 +120,7 @@ class Status(enum.IntEnum):
 _IN_FLOAT64 = {
     Status.PRECISION: "rounding keeps the error bound above tol, even in double precision; pass a "
     "larger tol where the function takes one, or shorten the horizon",
+    Status.SLOW_MIXING: Status.SLOW_MIXING.advice.removesuffix(", or use float64"),
     Status.OVERFLOW: "the values overflow; scale the rewards down",
 }
 

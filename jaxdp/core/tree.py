@@ -1,7 +1,8 @@
 """Immutable records that JAX sees as pytrees."""
 
 import dataclasses
-from typing import Any, Self, dataclass_transform
+import json
+from typing import Any, NoReturn, Self, dataclass_transform
 
 import jax
 
@@ -40,12 +41,31 @@ class Tree:
             return tree
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=f"{cls.__module__}.{cls.__qualname__}",
+            serialize_auxdata=lambda structure: json.dumps(
+                structure, default=_unexportable
+            ).encode(),
+            deserialize_auxdata=lambda text: _as_tuples(json.loads(text)),
+        )
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         tree = object.__new__(type(self))
         vars(tree).update(vars(self), **changes)
         return tree
+
+
+def _unexportable(value: Any) -> NoReturn:
+    raise TypeError(
+        "jax.export can't store a model that holds a step function or a mesh of devices; pass "
+        "mdp.to_sparse(), or build the model inside the exported function"
+    )
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def is_concrete(*trees: Any) -> bool:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdp.core.rounding import in_units
-from jaxdp.criteria.average import RelativeOperator
+from jaxdp.criteria.average import RelativeOperator, instant_steps
 from jaxdp.criteria.criterion import Criterion, ErrorBound
 from jaxdp.linear.system import LinearSystem
 from jaxdp.operators.bellman import Backup, BellmanOperator, Values
@@ -36,11 +36,18 @@ class AnchoredOperator(RelativeOperator, kw_only=True):
         return lookup(total / count, self.anchor)
 
     def expect(self, w: Array) -> Array:
-        return super().expect(w) - self.gains(w)[:, None]
+        return super().expect(w) - self.discount.charge(self.gains(w)[:, None])
+
+    def greatest_charge(self, v: Values) -> Array:
+        if self.discount.is_even:  # the gains are part of w, and count with it
+            return abs(v.gain)
+        return self.discount.greatest_charge(abs(v.gain) + magnitude(self.gains(v.w)))
 
     def advantages(self, v: Values) -> tuple[Array, Array]:
-        (advantage, error), gains = super().advantages(v), self.gains(v.w)[:, None]
-        return advantage - gains, error + jnp.where(advantage > -jnp.inf, in_units(abs(gains)), 0)
+        advantage, error = super().advantages(v)
+        charge = self.discount.charge(self.gains(v.w)[:, None])
+        rounding = in_units((1 + self.discount.roundoffs) * abs(charge))
+        return advantage - charge, error + jnp.where(advantage > -jnp.inf, rounding, 0)
 
     def normalize(self, v: Values, last: Backup) -> Values:
         return Values(v.w + v.gain, jnp.zeros_like(v.gain))
@@ -62,6 +69,9 @@ class ClassGains(Criterion[AnchoredOperator]):
         expected, zero = residual + backup.rounding_error, jnp.zeros_like(size)
         proven = expected + operator.summation_error(backup.w_norm)
         return ErrorBound(zero, proven, expected, residual, size, size, zero + jnp.inf)
+
+    def confirm(self, operator: BellmanOperator, v: Values, q: Array, bound: Array) -> Array | None:
+        return instant_steps(operator, v, q, bound)
 
     def norms(self, operator: BellmanOperator, *values: Values) -> list[Array]:
         assert isinstance(operator, AnchoredOperator)

@@ -51,8 +51,10 @@ def centred(operator: BellmanOperator, backup: Backup) -> tuple[Array, Array]:
     """The gain that leaves the least residual, and that residual's norm.
 
     State by state the gain stays as it is, unless it is sure to be off: the residuals of the
-    largest values would move it by their rounding.
+    largest values would move it by their rounding. It also stays if it charges pairs unevenly.
     """
+    if not operator.discount.is_even:
+        return backup.v.gain, backup.residual_norm
     least, greatest = backup.least_residual, backup.greatest_residual
     is_off = abs(jnp.clip(0, least, greatest)) > backup.rounding_error
     shift = jnp.where(operator.is_by_state & ~is_off, 0, backup.mid_residual)
@@ -164,6 +166,16 @@ class Criterion(Tree, Generic[Reduced]):
             return jnp.zeros((), operator.R.dtype)
         errors = pick(jnp.broadcast_to(operator.reward_error, operator.R.shape), policy)
         return rough_sums(errors)[0] * (1 / len(errors))
+
+    def confirm(self, operator: BellmanOperator, v: Values, q: Array, bound: Array) -> Array | None:
+        """If the bound rests on a guess: the factor that makes it sure, or inf if none does."""
+        return None
+
+    def explain(
+        self, operator: BellmanOperator, v: Values, policy: Array, needed: Array
+    ) -> Array | None:
+        """If `needed`, a more telling cause than rounding for a failure at v, as a status."""
+        return None
 
     def restore(
         self, given: BellmanOperator, v: Values, q: Array, rule: DecisionRule, converged: Array

@@ -13,7 +13,8 @@ class Discounted(Criterion[BellmanOperator]):
     """E sum_t gamma^t r_t, for gamma < 1."""
 
     def check(self, operator: BellmanOperator) -> Array:
-        return status_if(operator.discount.is_one, Status.TRACED_GAMMA_ONE)
+        is_one = operator.discount.is_one & (not operator.discount.may_grow)
+        return status_if(is_one, Status.TRACED_GAMMA_ONE)
 
     def bound(self, operator: BellmanOperator, backup: Backup) -> ErrorBound:
         return macqueen(operator, backup)

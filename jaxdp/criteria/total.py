@@ -5,7 +5,8 @@ So each set of states that such loops connect acts as one state, which may stop 
 state is the smallest such set. States that can't be sure to reach one are improper, and worth -inf
 once the certificate has shown that every other loop costs. To that end they too may stop.
 
-A traced gamma may turn out to be less than 1. The graph is then left alone.
+A traced gamma may turn out to be less than 1. The graph is then left alone. Where only some pairs
+are discounted, those count as ending the episode with the chance that their discount lacks of 1.
 """
 
 from typing import ClassVar, Self
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdp.core.rounding import default_tolerance
-from jaxdp.core.status import Status, status_if
+from jaxdp.core.status import Status, first_failure, status_if
 from jaxdp.criteria.criterion import GUESSED_HORIZON, Criterion, ErrorBound, FixedPoint
 from jaxdp.criteria.discounted import macqueen
 from jaxdp.graph.episodes import EndComponents, absorbing, decompose, presume
@@ -50,19 +51,25 @@ class Total(Criterion[StoppingOperator]):
             return super().operator(operator, policy)
         # An episode that has ended earns no entropy.
         ended = absorbing(*lax.stop_gradient((operator.P, operator.R))) & operator.discount.is_one
+        ended &= _undiscounted(operator).all(1)
         temperature = jnp.where(ended, 0, temperature)
         return operator.replace(
             selection=operator.selection.replace(temperature=temperature)
         ).follow(policy)
 
     def check(self, operator: BellmanOperator) -> Array:
-        return status_if(self.must_end & ~operator.discount.is_one, Status.BAD_GAMMA)
+        discount = operator.discount
+        status = status_if(self.must_end & ~discount.is_one, Status.BAD_GAMMA)
+        return first_failure(status, status_if(discount.is_unforeseen, Status.TRACED_GAMMA_ONE))
 
     def reduce(self, operator: BellmanOperator, needed: Array) -> tuple[Self, StoppingOperator]:
         """Without free loops, and without needless risks of never ending."""
         needed &= operator.discount.is_one
         free, allowed = self._free(operator) & needed, (operator.R != -jnp.inf) & needed
-        graph = self.graph or decompose(self._moves(operator), free, allowed, self.ends)
+        exits, gamma = operator.discount.exits, None
+        if exits is not None and not self.must_end:  # a gamma may be 1 only by its rounding
+            gamma = jnp.where(exits, jnp.minimum(operator.discount.gamma, 0.5), 1)
+        graph = self.graph or decompose(self._moves(operator), free, allowed, self.ends, gamma)
         return self._reduced(operator, graph)
 
     def presume(self, operator: BellmanOperator) -> tuple[Self, StoppingOperator]:
@@ -82,7 +89,11 @@ class Total(Criterion[StoppingOperator]):
     def _free(self, operator: BellmanOperator) -> Array:
         """The pairs that pay nothing. Under a soft maximum only an end earns no entropy."""
         P, R = operator.P, operator.R
-        return (R == 0) & (not operator.selection.is_stochastic or absorbing(P, R)[:, None])
+        return (
+            (R == 0)
+            & (operator.discount.exits is None or operator.discount.leak == 0)
+            & (not operator.selection.is_stochastic or absorbing(P, R)[:, None])
+        )
 
     @property
     def must_end(self) -> bool:
@@ -105,7 +116,7 @@ class Total(Criterion[StoppingOperator]):
             stop=jnp.where(graph.may_stop, self._worth, -jnp.inf).astype(R.dtype),
             component=graph.component,
             ignored=jnp.zeros(len(R), bool),
-            least_cost=-highest,
+            least_cost=jnp.where(operator.discount.grows, -abs(highest), -highest),
             margin=jnp.zeros_like(highest),
         )
         return self.replace(graph=graph), reduced
@@ -158,7 +169,7 @@ class Total(Criterion[StoppingOperator]):
     def _unreduced(self, given: BellmanOperator, reduced: StoppingOperator) -> StoppingOperator:
         """The model as it is, for the textbook's iterates. The certificate corrects the last."""
         graph, R = self.graph, given.R
-        ends = absorbing(given.P, R) & given.discount.is_one
+        ends = absorbing(given.P, R) & given.discount.is_one & graph.rests
         if given.selection.is_stochastic:  # with one action, an end earns no entropy
             R = jnp.where(ends[:, None] & (as_probs(first_true(graph.free), R) == 0), -jnp.inf, R)
         is_reduced = ~anywhere(graph.may_stop & ~ends)
@@ -187,9 +198,8 @@ class Total(Criterion[StoppingOperator]):
             )
         taken = (as_probs(wish.policy, R) > 0) & operator.discount.is_one
         usable = taken & ~(taken & (R == -jnp.inf)).any(1, keepdims=True)
-        keep = (
-            self._moves(operator).approach(usable, self.graph.may_stop).reaches | operator.has_gain
-        )
+        ends = self.graph.may_stop | (usable & ~_undiscounted(operator)).any(1)
+        keep = self._moves(operator).approach(usable, ends).reaches | operator.has_gain
         if wish.policy.ndim == 2:
             keep, way_out = keep[:, None], as_probs(way_out, R)
         return self._rule(jnp.where(keep, wish.policy, way_out), operator)
@@ -197,7 +207,7 @@ class Total(Criterion[StoppingOperator]):
     def bound(self, operator: StoppingOperator, backup: Backup) -> ErrorBound:
         """If every step costs c, an episode from a state worth v lasts at most |v| / c steps."""
         residual, size, cost = backup.residual_norm, backup.w_norm, operator.least_cost
-        per_step = residual + backup.rounding_error
+        per_step = residual + backup.rounding_error + operator.discount.error * size
         worst = per_step + operator.summation_error(size)
         # Each step gains the cost less twice the residual, which had better be half the cost; the
         # last step and the stop add two more.
@@ -235,13 +245,17 @@ class Total(Criterion[StoppingOperator]):
             rests = stops | (self.graph.may_stop & (operator.stop == -jnp.inf))
             error = operator.own_rounding(backup)
             candidates = needed & ~rests & (residual >= -error)
+            candidates &= operator.discount_of(rule.replace(policy=policy)).leak <= 0
             loop = closed_part(leaks, candidates, pays, most_passes)
             return status_if(loop & pays, Status.UNBOUNDED)
 
         return when(needed, search, jnp.int32(Status.CONVERGED))
 
     def believes(self, operator: StoppingOperator, status: Array) -> Array:
-        return (status != Status.UNBOUNDED) | (operator.least_cost < 0)
+        may_pay = operator.least_cost < 0
+        if operator.discount.exits is not None:
+            may_pay &= anywhere((operator.R > 0) & _undiscounted(operator))
+        return (status != Status.UNBOUNDED) | may_pay
 
     def with_margin(
         self, equation: StoppingOperator, v: Values, side: Array, margin: Array, tol: Array
@@ -278,3 +292,9 @@ class Total(Criterion[StoppingOperator]):
         _, inner = self._moves(given).approach(graph.free & ~stops[:, None], leaves)
         idle = first_true(jnp.where(graph.improper[:, None], R != -jnp.inf, graph.free))
         return jnp.where(stops, idle, jnp.where(leaves, rule.policy, inner))
+
+
+def _undiscounted(operator: BellmanOperator) -> Array:
+    """Which pairs are, given that some are."""
+    exits = operator.discount.exits
+    return jnp.ones((len(operator.R), 1), bool) if exits is None else ~exits

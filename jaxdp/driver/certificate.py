@@ -16,12 +16,13 @@ from jaxdp.core.rounding import (
     Horizon,
     default_tolerance,
 )
-from jaxdp.core.status import Status, first_failure
+from jaxdp.core.status import Status, first_failure, is_among, status_if
 from jaxdp.criteria.criterion import Criterion
 from jaxdp.driver.loop import Result, iterate
 from jaxdp.driver.monitor import Monitor
+from jaxdp.driver.problem import Settings
 from jaxdp.driver.rounds import Certification, Plan, close_round, error_run, near_enough
-from jaxdp.driver.run import Run
+from jaxdp.driver.run import Estimate, Run
 from jaxdp.driver.stopping import StoppingRule
 from jaxdp.methods.handover import with_handover
 from jaxdp.methods.method import Method
@@ -93,6 +94,29 @@ def run_and_certify(
         future = when(state.runs > 1, lambda _: operator.expect(answer.v.w), future)
     result = Result(answer, future, state.last.monitor)
     return _judged_leniently(criterion, operator, stopping, result)
+
+
+def confirmed(
+    criterion: Criterion, operator: BellmanOperator, settings: Settings, answer: Estimate, q: Array
+) -> Estimate:
+    """The answer, with what the criterion can tell only from the answer itself."""
+    if (factor := criterion.confirm(operator, answer.v, q, answer.error_bound)) is not None:
+        bound, stopping = factor * answer.error_bound, settings.stopping_rule(operator)
+        is_off = (bound > stopping.tolerance(LENIENCY * answer.size)) & (
+            factor > jnp.where(stopping.has_tol, 1, LENIENCY)
+        )
+        has_run = is_among(answer.status, Status.CONVERGED, Status.PRECISION, Status.STALLED)
+        status = first_failure(
+            status_if(has_run & (factor == jnp.inf), Status.UNBOUNDED),
+            answer.status,
+            status_if(is_off, Status.PRECISION),
+        )
+        answer = answer._replace(
+            error_bound=bound, loss_bound=factor * answer.loss_bound, status=status
+        )
+    is_unexplained = is_among(answer.status, Status.PRECISION, Status.STALLED)
+    cause = criterion.explain(operator, answer.v, answer.rule.policy, is_unexplained)
+    return answer if cause is None else answer._replace(status=first_failure(cause, answer.status))
 
 
 def _needs_no_certificate(operator: BellmanOperator) -> bool:

@@ -58,7 +58,7 @@ def solve_classes(operator: AnchoredOperator, settings: Settings, status: Array)
     found = until_stable(solve, varying((start, zeros + 1, never), operator), jnp.bool_(True))[0]
 
     # A gain may be 0 because rewards cancel or cease; then their usual size is what counts.
-    usual = operator.class_mean(abs(pick(R, found.policy)))
+    usual = operator.class_mean(abs(operator.per_unit(pick(R, found.policy), found.policy)))
     sizes = LENIENCY * (abs(operator.gains(found.w)) + least_size(R.dtype))
     has_failed = anywhere(in_doubt(found, jnp.maximum(sizes, REWARD_SHARE * usual)))
     failure = jnp.where(has_failed, first_failure(found.status, Status.PRECISION), 0)

@@ -6,8 +6,7 @@ from jax import Array, lax
 from jaxdp.driver.problem import Problem
 from jaxdp.graph.reachability import closed_part, may_enter
 from jaxdp.graph.sweeps import cornered, exposed
-from jaxdp.model.folds import normalised
-from jaxdp.operators.policy import as_probs, resting
+from jaxdp.operators.policy import as_probs, within
 
 
 def without_dead_ends(problem: Problem) -> tuple[Problem, Array | None]:
@@ -19,17 +18,17 @@ def without_dead_ends(problem: Problem) -> tuple[Problem, Array | None]:
     if not model.dead_ends:
         return problem, None
     P, R = lax.stop_gradient((model.P, model.R))
-    allowed, looks_ahead = R != -jnp.inf, jnp.asarray(problem.parameters.gamma > 0)
+    allowed = R != -jnp.inf
+    looks_ahead = jnp.broadcast_to(problem.parameters.discount(model).gamma > 0, R.shape)
     listing = model.listing()
 
     def risks(trapped: Array) -> Array:
         return may_enter(P, trapped, R.dtype) & looks_ahead
 
     def sweep(trapped: Array, backward: Array) -> Array:
-        usable = allowed if policy is None else as_probs(policy, R) > 0
-        return (cornered if policy is None else exposed)(
-            listing, usable, trapped, ~looks_ahead, backward
-        )
+        if policy is None:
+            return cornered(listing, allowed, trapped, (allowed & ~looks_ahead).any(1), backward)
+        return exposed(listing, (as_probs(policy, R) > 0) & looks_ahead, trapped, False, backward)
 
     def is_cornered(trapped: Array) -> Array:
         if policy is None:
@@ -42,11 +41,5 @@ def without_dead_ends(problem: Problem) -> tuple[Problem, Array | None]:
     model = model.replace(rewards=rewards, terminal=terminal, dead_ends=False)
     problem = problem.replace(model=model)
     if problem.settings.policy0 is not None:
-        problem = problem.with_settings(policy0=_safe(problem.settings.policy0, model.R))
+        problem = problem.with_settings(policy0=within(problem.settings.policy0, model.R))
     return problem.in_effect(), trapped
-
-
-def _safe(policy: Array, R: Array) -> Array:
-    """The policy, without the actions that are now forbidden."""
-    kept = jnp.where(R == -jnp.inf, 0, as_probs(policy, R))
-    return resting(policy if policy.ndim == 1 else normalised(kept), R, ~(kept > 0).any(1))

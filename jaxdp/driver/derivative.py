@@ -14,11 +14,13 @@ from jax import Array, lax
 
 from jaxdp.core.rounding import LENIENCY, Horizon, default_tolerance, roundoff
 from jaxdp.criteria.criterion import Root
+from jaxdp.linear.durations import per_time
 from jaxdp.linear.system import LinearSystem
 from jaxdp.linear.verified import solve_verified
 from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.operators.by_state import spans_many_scales
 from jaxdp.operators.policy import DecisionRule, as_probs
+from jaxdp.operators.varying import Durations
 from jaxdp.xla.arrays import pick
 from jaxdp.xla.calculus import is_moving, partial_jvp, refuse_differentiation, with_derivative_of
 from jaxdp.xla.control import varying
@@ -70,7 +72,8 @@ def _implicit_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
         excess = with_derivative_of(jnp.zeros_like(known.q), operator.row_totals())
         future = operator.expect(root.w) + root.level * excess
         future = with_derivative_of(jnp.where(ok & allowed, future, 0), future)
-        q = operator.unmasked_q(future, operator.discount.gain(root.level) + root.gain)
+        discount = operator.discount
+        q = operator.unmasked_q(future, discount.leak * root.level + discount.charge(root.gain))
         q = jnp.where(allowed, with_derivative_of(known.q, q), known.q)
         value = operator.selection.locally(q, probs)
         return (value if rule.stops is None else jnp.where(rule.stops & ok, 0, value)) - root.w, q
@@ -90,11 +93,34 @@ def _implicit_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
     is_sound = ok
     if fixed.discount.horizon is Horizon.ENDLESS and is_moving(tangents[0].P):
         is_sound &= _has_resolved_differences(fixed, system, lax.stop_gradient(known.w), policy, ok)
-    x = solve_linear(lambda x: -linear(x)[0], system, b, is_sound, fixed.is_by_state)
+
+    def apply(x: Array) -> Array:
+        return -linear(x)[0]
+
+    if system.is_relative and isinstance(operator.discount, Durations):
+        x = _solve_per_time(apply, system, b, is_sound)
+    else:
+        x = solve_linear(apply, system, b, is_sound, fixed.is_by_state)
     return root, change(x)._replace(q=direct + linear(x)[1])
 
 
 _implicit.defjvp(_implicit_jvp, symbolic_zeros=True)
+
+
+def _solve_per_time(
+    apply: Callable[[Array], Array], system: LinearSystem, b: Array, ok: Array
+) -> Array:
+    """`solve_linear`, where `apply` charges the gain by durations, and the system doesn't."""
+
+    def solve(b: Array) -> Array:
+        def evenly(x: Array) -> Array:
+            at_anchor = system.anchored(x)
+            return apply(x - at_anchor) + system.deflation * at_anchor
+
+        return solve_linear(evenly, system, b, ok, False)
+
+    durations = jnp.where(ok, apply(jnp.ones_like(system.scale)), 0)
+    return per_time(system, solve(b), solve(durations))
 
 
 def _has_resolved_differences(

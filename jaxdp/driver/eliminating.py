@@ -28,6 +28,7 @@ from jaxdp.driver.stopping import StoppingRule
 from jaxdp.linear.choice import Eliminator
 from jaxdp.operators.bellman import BellmanOperator, Values
 from jaxdp.operators.policy import DecisionRule, as_probs
+from jaxdp.operators.varying import Durations
 from jaxdp.xla.arrays import noise, pick
 from jaxdp.xla.control import select, until_stable, varying, when
 from jaxdp.xla.reductions import any_of, anywhere
@@ -155,7 +156,12 @@ def _evaluate(operator: BellmanOperator, eliminator: Eliminator, rule: DecisionR
         w = eliminator.solve(system.replace(is_from_base=True), b)
         return Values(w, (b + system.chain.expect(w)[:, 0] - w)[jnp.argmin(abs(w))])
 
-    v, size = map(Values, *jax.vmap(values)(jnp.stack([rewards, sizes])))
+    step, sides = operator.discount_of(rule), [rewards, sizes]
+    if system.is_relative and isinstance(step, Durations):
+        *found, time = map(Values, *jax.vmap(values)(jnp.stack([*sides, step.durations])))
+        v, size = (Values(w - gain / time.gain * time.w, gain / time.gain) for w, gain in found)
+    else:
+        v, size = map(Values, *jax.vmap(values)(jnp.stack(sides)))
     return Evaluation(v, size, rule)
 
 

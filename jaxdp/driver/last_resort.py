@@ -47,7 +47,7 @@ def or_last_resort(
 
     for resort in resorts:
         answer, future = when_seldom(
-            is_among(answer.status, Status.PRECISION, Status.STALLED),
+            is_among(answer.status, Status.PRECISION, Status.STALLED) & ~operator.discount.grows,
             functools.partial(attempt, resort),
             (answer, future),
             *(criterion, operator, stopping),

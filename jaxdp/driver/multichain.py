@@ -39,11 +39,12 @@ def solve_multichain(problem: Problem) -> Solution:
     """The solution. A failure is reported in its status."""
     status = first_failure(problem.model.status, status_of(problem.checks()))
     problem = problem.replace(criterion=Total()).in_effect().in_order()
-    given, settings = problem.parameters.operator(problem.model, problem.policy), problem.settings
+    given = problem.parameters.operator(problem.model, problem.policy)
+    discount, settings = given.discount, problem.settings.in_units_of(given.discount)
     operator = given if problem.policy is None else given.follow(problem.policy)
 
     find = in_chunks(_search, operator.workspace, rereads=True)
-    inputs = lax.stop_gradient((problem.listing(), operator, settings, status))
+    inputs = lax.stop_gradient((problem.listing(discount), operator, settings, status))
     graph, within, choice = find(*inputs)
     status = first_failure(within.status, choice.status)
     rule, gain = _rule(graph, within, choice), choice.fixed_point.root.w
@@ -51,12 +52,13 @@ def solve_multichain(problem: Problem) -> Solution:
 
     bound = choice.error_bound + magnitude(within.errors)
     loss = choice.loss_bound + bound + 4 * magnitude(within.errors)
-    q, policy, mixed = given.q(given.expect(v), gain[:, None]), rule.policy, None
+    q, policy, mixed = given.q(given.expect(v), discount.charge(gain[:, None])), rule.policy, None
     if problem.policy is None:  # no bias makes up for a lower gain
         q = jnp.where(given.expect(gain) < gain[:, None] - loss - 2 * bound, -jnp.inf, q)
     else:
         (_, policy, mixed), loss = given.selection.choose(q), loss + jnp.inf
 
+    gain, bound, loss = map(discount.per_time, (gain, bound, loss))
     is_valid = (status == 0) | (is_among(status, *BOUNDED) & ~jnp.asarray(settings.strict))
     v, q, gain, mixed = spoiled((v - v[0], q - v[0], gain, mixed), is_valid)
     policy, iterations = jnp.where(is_valid, policy, -1), within.iterations + choice.iterations
@@ -133,4 +135,5 @@ def _gain_and_bias(
 
     own = inside.gains(w)
     gain = nan_derivatives(with_derivative_of(gain, until_stopping(own)), ok)
-    return gain, until_stopping(jnp.where(stops, w - own, operator.rewards(rule) - gain))
+    excess = operator.rewards(rule) - operator.discount_of(rule).charge(gain)
+    return gain, until_stopping(jnp.where(stops, w - own, excess))

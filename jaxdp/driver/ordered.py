@@ -137,7 +137,8 @@ def _solve_with_bound(
 def _inflation(operator: BellmanOperator, steps: int = 1) -> Array:
     """What e grows by in a step, to outweigh its own rounding and what its sweeps leave."""
     u = roundoff(operator.R.dtype)
-    return jnp.asarray(1 + steps * u * (2 * SETTLED + operator.P.error + 8), operator.R.dtype)
+    roundoffs = 2 * SETTLED + operator.P.error + 8 + 2 * operator.discount.roundoffs
+    return jnp.asarray(1 + steps * u * roundoffs, operator.R.dtype)
 
 
 def _best_reward(R: Array) -> Array:
@@ -155,7 +156,8 @@ def _is_within(
     def by_induction(_: Array) -> Array:
         """Where rewards cancel, a state is still as large as its reward and its successors."""
         ahead = operator.chain(rule, w).expect(jnp.maximum(abs(w), needs))[:, 0]
-        sizes = abs(operator.rewards(rule)) + jnp.where(exits(rule)[0], 0, operator.discount(ahead))
+        ahead = operator.discount_of(rule)(ahead)
+        sizes = abs(operator.rewards(rule)) + jnp.where(exits(rule)[0], 0, ahead)
         sizes *= jnp.where(w == 0, _inflation(operator, 2), 1)  # where e is only handed on
         return anywhere(~(needs <= jnp.maximum(abs(w), sizes)))
 

@@ -21,7 +21,11 @@ def solve_now(problem: Problem) -> Solution:
 
     certifies = problem.criterion.often_needs_certificate
     lenient = problem.with_settings(strict=False)  # an error carries the last iterate
-    first_try = lenient.replace(parameters=problem.parameters.replace(horizon=Horizon.LONG))
+    parameters = problem.parameters
+    is_rough = bool(problem.model.timing) and parameters.horizon <= Horizon.MODERATE
+    first_try = lenient.replace(
+        parameters=parameters.replace(horizon=Horizon.LONG, is_rough=is_rough)
+    )
     solution = solve(first_try.with_settings(certifies=certifies))
     if not is_concrete(solution.status):  # a caller's jit closed over every argument
         return solve(problem)

@@ -16,8 +16,10 @@ from jaxdp.model.checked import Model
 from jaxdp.model.checks import policy_checks, value_checks
 from jaxdp.model.listing import Listing
 from jaxdp.operators.bellman import BellmanOperator
+from jaxdp.operators.discount import Discount
 from jaxdp.operators.parameters import Parameters
 from jaxdp.operators.policy import DecisionRule, as_actions, as_probs, effective
+from jaxdp.operators.varying import Durations
 
 MOST_ITERATIONS = 2.0**30  # a larger cap would overflow the counter
 
@@ -74,6 +76,12 @@ class Settings(Tree):
             operator, stopping, start.w, start.rule, incumbent, no_slack, jnp.bool_(True), status
         )
 
+    def in_units_of(self, discount: Discount) -> "Settings":
+        """With the tolerance of a gain in the discount's own unit of time."""
+        if not isinstance(discount, Durations):
+            return self
+        return self.replace(tol=jnp.asarray(self.tol, discount.unit.dtype) * discount.unit)
+
     def stopping_rule(self, operator: BellmanOperator) -> StoppingRule:
         """What the caller asked for, in the operator's precision."""
         dtype = operator.R.dtype
@@ -104,6 +112,7 @@ class Problem(Tree):
         for policy in (self.policy, settings.policy0):
             if policy is not None:
                 checks += policy_checks(policy, model.rewards, model.idle)
+        checks += self.parameters.time_checks(model, self.policy, is_finite=False)
         if settings.v0 is not None:
             checks += value_checks(model.ended(settings.v0), "v0")
         broken = jnp.logical_not((settings.tol >= 0) & (settings.max_iterations >= 0))
@@ -129,13 +138,14 @@ class Problem(Tree):
             steps=Step.ALL if self.criterion.searches else ~Step.SWEEP_REDUCED
         )
 
-    def listing(self) -> Listing | None:
+    def listing(self, discount: Discount) -> Listing | None:
         """The entries of the model, or of the policy's chain, in order, if they will be of use."""
         is_used = self.criterion.searches or Step.SWEEP in self.settings.steps
         listing = self.model.listing() if is_used else None
         if listing is None or self.policy is None:
             return listing
-        return listing.follow(as_probs(lax.stop_gradient(self.policy), self.model.rewards))
+        weights = lax.stop_gradient(discount.tilted(self.policy))
+        return listing.follow(as_probs(weights, self.model.rewards))
 
     def in_effect(self) -> "Problem":
         """The same problem in the model's precision, without what it says of terminal states."""

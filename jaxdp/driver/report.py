@@ -24,6 +24,7 @@ BOUNDED = (
     Status.PRECISION,
     Status.STALLED,
     Status.GAIN_VARIES,
+    Status.SLOW_MIXING,
 )
 
 
@@ -85,7 +86,8 @@ def report(given: Problem, trapped: Array | None, outcome: Outcome, root: Root) 
         is_finite = improper is None and trapped is None
         q = operator.q(operator.expect(v)) if is_finite else operator.q_of_any(v)
         _, actions, mixed = operator.selection.choose(q)
-        q, loss = q - root.gain, jnp.full_like(outcome.loss_bound, jnp.inf)
+        q, loss = q - operator.discount.charge(root.gain), jnp.full_like(root.gain, jnp.inf)
+    gain, bound, loss = jax.tree.map(operator.discount.per_time, (gain, outcome.error_bound, loss))
 
     v, trace = model.with_terminal_values(v), outcome.trace
     v, q, gain, mixed = spoiled((v, model.ended_q(q, v), gain, mixed), is_valid)
@@ -96,7 +98,7 @@ def report(given: Problem, trapped: Array | None, outcome: Outcome, root: Root) 
         v=v,
         q=q,
         policy=jnp.where(is_valid, actions, -1),
-        error_bound=outcome.error_bound,
+        error_bound=bound,
         loss_bound=loss,
         status=outcome.status,
         iterations=outcome.iterations,

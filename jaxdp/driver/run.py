@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.core.status import Status, is_among
+from jaxdp.core.status import Status, first_failure, is_among
 from jaxdp.driver.stopping import StoppingRule
 from jaxdp.operators.bellman import BellmanOperator, Values
 from jaxdp.operators.by_state import StateErrors
@@ -71,3 +72,9 @@ class Estimate(NamedTuple):
     def has_finished(self) -> Array:
         """Whether the method went as far as it could, so that only the bound is left to judge."""
         return is_among(self.status, Status.CONVERGED, Status.STALLED)
+
+    def unproven(self) -> "Estimate":
+        """The same values, with no claim to be near the solution."""
+        unknown = jnp.full_like(self.error_bound, jnp.inf)
+        status = first_failure(self.status, Status.MAX_ITERATIONS)
+        return self._replace(error_bound=unknown, loss_bound=unknown, status=status)

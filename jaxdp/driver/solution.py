@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,6 +19,9 @@ class Trace(NamedTuple):
     v: Array
     policy: Array
     residual: Array
+
+
+jax.export.register_namedtuple_serialization(Trace, serialized_name="jaxdp.Trace")
 
 
 class Solution(Tree):

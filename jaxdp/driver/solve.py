@@ -6,9 +6,10 @@ from jax import Array, lax
 from jaxdp.core.rounding import Horizon
 from jaxdp.core.status import Status, first_failure, status_of
 from jaxdp.criteria.criterion import Criterion
-from jaxdp.driver.certificate import run_alone, run_and_certify
+from jaxdp.driver.certificate import confirmed, run_alone, run_and_certify
 from jaxdp.driver.dead_ends import without_dead_ends
 from jaxdp.driver.derivative import differentiable
+from jaxdp.driver.growth import narrowed, with_ends_at_rest, with_growth_bounded
 from jaxdp.driver.last_resort import or_last_resort
 from jaxdp.driver.loop import Result
 from jaxdp.driver.monitor import Monitor
@@ -18,7 +19,7 @@ from jaxdp.driver.report import Outcome, report
 from jaxdp.driver.solution import Solution
 from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.xla.batching import in_chunks
-from jaxdp.xla.control import varying, when
+from jaxdp.xla.control import select, varying, when
 from jaxdp.xla.fusion import together
 
 
@@ -27,8 +28,10 @@ def solve(problem: Problem) -> Solution:
     """The solution. A failure is reported in its status."""
     status = first_failure(problem.model.status, status_of(problem.checks()))
     given, (problem, trapped) = problem, without_dead_ends(problem.in_effect())
-    criterion, settings = problem.criterion.replace(listing=problem.listing()), problem.settings
-    operator = criterion.operator(problem.parameters.operator(problem.model), problem.policy)
+    operator = with_ends_at_rest(problem.parameters.operator(problem.model))
+    criterion = problem.criterion.replace(listing=problem.listing(operator.discount))
+    settings = problem.settings.in_units_of(operator.discount)
+    operator = criterion.operator(operator, problem.policy)
     status = first_failure(status, criterion.check(operator))
 
     # A progress bar follows a whole batch; otherwise `vmap` takes a chunk at a time.
@@ -46,11 +49,19 @@ def search(
     criterion: Criterion, operator: BellmanOperator, settings: Settings, status: Array
 ) -> Outcome:
     """Everything that has no derivative. A layered model is first swept in its order."""
-    operator, status = operator.compact(), varying(status, (operator, settings))
+    whole = operator = operator.compact()
+    is_unproven = None
+    status = varying(status, (operator, settings))
+    if operator.discount.may_grow:
+        whole, kept, status = with_growth_bounded(operator, status, criterion.searches)
+        operator, settings, is_unproven = narrowed(whole, settings, kept)
 
     def restored(criterion: Criterion, result: Result) -> Outcome:
         answer, future, monitor = result
-        q = operator.q_at(answer.v, future)
+        q = whole.q_at(answer.v, future)
+        if is_unproven is not None:
+            answer = select(is_unproven, answer.unproven(), answer)
+        answer = confirmed(criterion, whole, settings, answer, q)
         fixed_point = criterion.restore(operator, answer.v, q, answer.rule, answer.status == 0)
         return Outcome.of(fixed_point, answer, monitor, settings.strict)
 

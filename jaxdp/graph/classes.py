@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdp.graph.reachability import closed_part, may_enter, stays_put
+from jaxdp.graph.reachability import closed_part, keeps, may_enter, stays_put
 from jaxdp.model.transitions import Transitions
 from jaxdp.xla.arrays import lookup
 from jaxdp.xla.control import until_stable
@@ -27,13 +27,12 @@ def recurrent_states(chain: Transitions, size: int, needed: Array, dtype: Any) -
         return further, anywhere(further != last)
 
     last = until_stable(look_further, place, needed)
-    (difference,) = chain.fold(lambda here, there: [abs(there - here)], last, "max")
     is_last, moves = needed & (last == place), ~stays_put(chain, size)[:, 0]
 
     def leaks(outside: Array) -> Array:
         return may_enter(chain, outside, dtype)[:, 0]
 
-    return is_last & closed_part(leaks, difference[:, 0] == 0, is_last & moves)
+    return is_last & closed_part(leaks, keeps(chain, last)[:, 0], is_last & moves)
 
 
 def fates(chain: Transitions, recurrent: Array, needed: Array) -> Array:

@@ -8,6 +8,7 @@ from jaxdp.graph.components import end_components
 from jaxdp.graph.reachability import Approach, Graph, stays_put
 from jaxdp.model.transitions import Transitions
 from jaxdp.xla.arrays import opaque_range
+from jaxdp.xla.reductions import first_true
 
 
 class EndComponents(Tree):
@@ -40,11 +41,22 @@ def absorbing(P: Transitions, R: Array) -> Array:
     return ((R == -jnp.inf) | ((R == 0) & stays_put(P, len(R)))).all(1)
 
 
-def decompose(graph: Graph, free: Array, allowed: Array, ends: Array | None) -> EndComponents:
-    """Search, given the pairs that cost nothing. Episodes end at `ends`, or in any free loop."""
+def decompose(
+    graph: Graph, free: Array, allowed: Array, ends: Array | None, gamma: Array | None = None
+) -> EndComponents:
+    """Search, given the pairs that cost nothing. Episodes end at `ends`, or in any free loop.
+
+    Given each pair's `gamma`, they also end with the chance that it lacks of 1.
+    """
     free, component = end_components(graph, free)
     rests = free.any(1) if ends is None else ends
-    way_out, risky = graph.surely_reach(allowed, rests)
+    if gamma is None:
+        way_out, risky = graph.surely_reach(allowed, rests)
+    else:  # after a discount of 0, nothing matters
+        is_last = allowed & (gamma == 0)
+        way_out, risky = graph.surely_reach(allowed, rests | is_last.any(1), gamma < 1)
+        way_out = way_out._replace(actions=first_true(is_last, None, way_out.actions))
+        risky &= ~is_last
     return EndComponents(free, component, rests, ~way_out.reaches & allowed.any(1), risky, way_out)
 
 

@@ -21,8 +21,13 @@ def may_enter(P: Transitions, states: Array, dtype: Any) -> Array:
 
 def stays_put(P: Transitions, states: int) -> Array:
     """Which pairs are certain to keep their state, however small a chance of leaving may be."""
-    numbers = jnp.arange(states, dtype=jnp.int32)
-    return P.fold(lambda here, there: [abs(there - here)], numbers, "max")[0] == 0
+    return keeps(P, jnp.arange(states, dtype=jnp.int32))
+
+
+def keeps(P: Transitions, labels: Array) -> Array:
+    """Which pairs lead only to states with their own state's label."""
+    highest, negated_lowest = P.fold(lambda _, there: [there, -there], labels, "max")
+    return (highest == labels[:, None]) & (negated_lowest == -labels[:, None])
 
 
 def closed_part(
@@ -134,13 +139,22 @@ class Graph(NamedTuple):
 
         return in_turns(spread, sources, anywhere(wanted & ~sources))
 
-    def surely_reach(self, usable: Array, targets: Array) -> tuple[Approach, Array]:
-        """The way of the states that can be sure to reach `targets`, and the pairs that risk it."""
+    def surely_reach(
+        self, usable: Array, targets: Array, exits: Array | None = None
+    ) -> tuple[Approach, Array]:
+        """The way of the states that can be sure to reach `targets`, and the pairs that risk it.
+
+        The pairs that are `exits` count as if they might lead to a target too.
+        """
 
         def attempt(state: tuple[Approach, Array]) -> tuple[tuple[Approach, Array], Array]:
             (steps, actions), risky = state
             sure = steps < FAR
-            way = self.approach(usable & ~risky, sure)
+            if exits is None:
+                way = self.approach(usable & ~risky, sure)
+            else:
+                way = self.approach(usable & ~risky, sure | (usable & ~risky & exits).any(1))
+                way = way._replace(actions=first_true(usable & ~risky & exits, None, way.actions))
             actions = jnp.where(sure, actions, way.actions)
             lost = ~way.reaches
             if can_sweep(self.listing):  # or a walk beside a pit would lose one state an attempt

@@ -1,6 +1,7 @@
 """Arrays whose axes are in another order, as in pymdptoolbox."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import scipy.sparse
 
 from jaxdp.core.tree import is_concrete
 from jaxdp.io.outcomes import Outcomes
+from jaxdp.model.arguments import by_action, in_order_of
 from jaxdp.model.mdp import MDP
 
 AXES = re.compile(
@@ -21,13 +23,16 @@ def from_arrays(P: Any, R: Any, layout: str, **options: Any) -> MDP:
     """A model from arrays whose axes are in the order that `layout` names.
 
     Args:
-        P: An array, or a list or object array of matrices, which may be SciPy's.
+        P: An array, or a list, dict or object array of matrices, which may be SciPy's.
         R: `R[s]`, `R[s, a]`, or a reward for each transition, laid out as `P` is.
         layout: "ass" for `P[a, s, s']`, as in pymdptoolbox; "sas"; or "ssa". The second s is the
             next state, unless that is written as n or s', as in "a,s',s".
         options: These go to `MDP`, as in `terminal=`.
     """
     order = _order(layout)
+    if isinstance(R, Mapping):
+        R = in_order_of(P, R)
+        R = R.transpose(np.argsort(np.array(order) + 3)) if R.ndim == 3 else R
     P, R = _stacked(P, "P"), _stacked(R, "R")
     given = _shape(P)
     if len(given) < 3 or given[order[0]] != given[order[2]]:
@@ -71,6 +76,7 @@ def _order(layout: str) -> tuple[int, ...]:
 
 def _stacked(values: Any, name: str) -> Any:
     """One array; or, where any of its matrices is sparse, a list of sparse matrices."""
+    values = by_action(values, name) if isinstance(values, Mapping) else values
     if scipy.sparse.issparse(values):
         if name == "P" and values.ndim == 2:
             raise ValueError("for one sparse matrix use jaxdp.MDP(P, R) or jaxdp.from_pairs")

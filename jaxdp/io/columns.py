@@ -42,7 +42,7 @@ def matches(headers: Sequence[Any], named: Mapping[str, Any]) -> dict[str, list[
 def _is_named(header: Any, name: Any, headers: Sequence[Any]) -> bool:
     """Letter case and outer spaces count only where a header is exactly the name."""
     if name is None or name in headers:
-        return bool(header == name)
+        return header is not None and bool(header == name)
     return str(header).strip().casefold() == str(name).strip().casefold()
 
 
@@ -78,20 +78,6 @@ def refuse(column: Any, broken: Any, problem: str | Callable[[int], str]) -> Non
 def item(values: Any, i: Any) -> Any:
     """One entry as a Python object, which prints as the user wrote it."""
     return values[i].item() if isinstance(values[i], np.generic) else values[i]
-
-
-def as_numbers(column: Any, decimal: str = ".") -> np.ndarray:
-    """Floats, from numbers or from text."""
-    numbers = column
-    if column.dtype.kind not in "biuf":
-        swaps = {"\N{MINUS SIGN}": "-", ".": decimal} | {decimal: "."}
-        text = column.astype(str).str.strip().str.translate(str.maketrans(swaps))
-        numbers = require("pandas").to_numeric(text, errors="coerce")
-    numbers = numbers.to_numpy(float, na_value=np.nan)
-    rule = f"it must be a plain number like -1234{decimal}5, with no unit or thousands separator"
-    hint = "; for decimal commas, read_csv takes decimal=','" * (decimal != ",")
-    refuse(column, np.isnan(numbers), lambda i: rule + hint * ("," in str(column.iloc[i])))
-    return numbers
 
 
 def as_flags(column: Any) -> np.ndarray:

@@ -1,12 +1,15 @@
 """CSV files, as programs and spreadsheets save them."""
 
+import bz2
 import contextlib
 import csv
+import gzip
 import io
 import itertools
+import lzma
 import os
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,10 +17,12 @@ import numpy as np
 
 from jaxdp.core.optional import require
 from jaxdp.io.columns import is_whole, locate, matches, refuse
+from jaxdp.io.numbers import Marks, shown_marks
 from jaxdp.io.tables import from_columns
 from jaxdp.model.mdp import MDP
 
 SEPARATORS = ",;\t|"
+UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 FIRST_ROWS = 100  # the header stands among these, and as many after it show what the columns hold
 NUMBERS = "probability", "reward"
 BLOCK = 1 << 20  # bytes that are scanned at once, in cache
@@ -31,41 +36,52 @@ def read_csv(
     dead_ends: bool = False,
     normalize: bool = False,
     decimal: str | None = None,
+    thousands: str | None = None,
     encoding: str = "utf-8",
     **headers: Any,
 ) -> MDP:
     """A model from a CSV file with one row for each transition; see `from_table`.
 
     The header shows the separator, and rows above it are skipped. Errors count rows as a
-    spreadsheet does. `decimal` is needed only where the numbers leave the mark in doubt.
+    spreadsheet does. `decimal` or `thousands` is needed only where the numbers leave the marks in
+    doubt. A file whose name ends in .gz, .bz2 or .xz is unpacked.
     """
-    options = terminal, terminal_value, dead_ends, normalize
+    options, marks = (
+        (True, terminal, terminal_value, dead_ends, normalize),
+        Marks.of(decimal, thousands),
+    )
+    if isinstance(path, str | os.PathLike) and (unpack := UNPACKERS.get(Path(path).suffix.lower())):
+        with unpack(path) as file:
+            return from_columns(*_read(_as_utf8(file, encoding), marks, headers), *options)
     # pandas reads a large file on several threads, but only if it is given the file's name.
     if encoding == "utf-8" and isinstance(path, str | os.PathLike) and os.path.isfile(path):
         with contextlib.suppress(UnicodeDecodeError):  # _as_utf8 finds the row
-            return from_columns(*_read(Path(path).absolute(), decimal, headers), *options)
-    return from_columns(*_read(_as_utf8(path, encoding), decimal, headers), *options)
+            return from_columns(*_read(Path(path).absolute(), marks, headers), *options)
+    return from_columns(*_read(_as_utf8(path, encoding), marks, headers), *options)
 
 
 def _read(
-    source: Path | bytes, decimal: str | None, named: dict[str, Any]
-) -> tuple[dict[str, Any], str]:
-    """The column of each role, and the decimal mark."""
+    source: Path | bytes, marks: Marks, named: dict[str, Any]
+) -> tuple[dict[str, Any], Marks]:
+    """The column of each role, and the marks in its numbers."""
     row, separator, header = _header(source, named)
     places = locate(header, named)
 
     def read(rows: int | None = None, numeric: Collection[str] = ()) -> dict[str, Any]:
         text = [i for role, i in places.items() if role not in numeric]
-        frame = _parse(source, row, separator, len(header), text, decimal or ".", rows)
+        frame = _parse(source, row, separator, len(header), text, marks.decimal, rows)
         return {role: frame[i].rename(header[i]) for role, i in places.items()}
 
     first = read(FIRST_ROWS)
-    decimal = decimal or ("." if separator == "," else _decimal_mark(first, read))
+    if separator != "," and not marks.are_sure:
+        marks = shown_marks([first[role] for role in NUMBERS], is_all=False)
+    if separator != "," and not marks.are_sure:
+        marks = shown_marks([x for role, x in read().items() if role in NUMBERS], is_all=True)
     whole = _whole_labels(first, source, separator)
     columns = read(numeric=(*NUMBERS, *whole))
     if not all(_is_faithful(columns[role], role in whole) for role in (*NUMBERS, *whole)):
         columns = read()
-    return columns, decimal
+    return columns, marks._replace(were_applied=True)
 
 
 def _is_faithful(column: Any, is_label: bool) -> bool:
@@ -146,20 +162,6 @@ def _parse(
     stray = frame.iloc[:, -1].rename("the cell after the last column")
     refuse(stray, stray.notna(), f"put quotes around a cell that holds {separator!r}")
     return frame
-
-
-def _decimal_mark(first: dict[str, Any], read: Callable[[], dict[str, Any]]) -> str:
-    """The mark in the first number that can be read in one way only, unlike 1.250 or 1,250."""
-    for load in (lambda: first), read:
-        columns = [column.dropna() for role, column in load().items() if role in NUMBERS]
-        doubtful = [column.str.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}\s*") for column in columns]
-        for column, in_doubt in zip(columns, doubtful, strict=True):
-            marks = column[~in_doubt].str.extract(r"^[-+]?\d*([.,])\d[^.,]*$")[0].dropna()
-            if len(marks):
-                return marks.iloc[0]
-    for column, in_doubt in zip(columns, doubtful, strict=True):
-        refuse(column, in_doubt, "that mark could set off decimals or thousands; pass decimal=")
-    return "."
 
 
 def _whole_labels(first: dict[str, Any], source: Path | bytes, separator: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The names that a table gave its states and actions, and results under those names."""
+"""The names that a user gave to states and actions, and results under those names."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,12 @@ import numpy as np
 
 from jaxdp.core.optional import require
 from jaxdp.driver.solution import Solution
+from jaxdp.model.computed import Computed
 from jaxdp.model.mdp import MDP
 
 
 class Labels(NamedTuple):
-    """What the numbers of a model from a table stand for.
+    """What the numbers of a model stand for.
 
     Attributes:
         states: A pandas Index. State s is `states[s]`, and `states.get_loc(label)` is its number.
@@ -33,13 +34,36 @@ def labelled(mdp: MDP, labels: Labels) -> MDP:
 
 
 def labels(mdp: MDP) -> Labels:
-    """The labels of a model that `from_table` or `read_csv` returned."""
+    """The labels of a model from `from_table`, `read_csv`, `from_samples` or `explore`.
+
+    For one from `from_function`, they are the points of its grids.
+    """
+    if "_labels" not in vars(mdp) and isinstance(mdp.P, Computed):
+        states, actions = (
+            list(np.ndindex(grid)) if isinstance(grid, tuple) else range(grid)
+            for grid in mdp.P.grids
+        )
+        choices = np.broadcast_to(np.arange(len(actions)), (len(states), len(actions)))
+        labelled(mdp, Labels(states, actions, choices))
     if "_labels" not in vars(mdp):
         raise ValueError(
-            "this model has no labels; pass the very one that from_table or read_csv returned, "
-            "since labels don't survive jit, vmap, stack, replace or to_dense"
+            "this model has no labels; pass the very one that from_table, read_csv, from_samples "
+            "or explore returned, since labels don't survive jit, vmap, stack, replace or to_dense;"
+            " for one from arrays, use pandas.DataFrame({'value': sol.v, 'action': sol.policy})"
         )
-    return vars(mdp)["_labels"]
+    # Only now is pandas needed.
+    found = vars(mdp)["_labels"]
+    found = found._replace(states=as_index(found.states), actions=as_index(found.actions))
+    return vars(labelled(mdp, found))["_labels"]
+
+
+def as_index(values: Any) -> Any:
+    """A pandas Index, in which a tuple is one label, and 1 doesn't become 1.0."""
+    pd = require("pandas")
+    if isinstance(values, pd.Index | range):
+        return values if isinstance(values, pd.Index) else pd.Index(values)
+    is_uniform = set(map(type, values)) in ({int}, {float}, {str})
+    return pd.Index(values if is_uniform else np.fromiter(values, object), tupleize_cols=False)
 
 
 def to_frame(mdp: MDP, solution: Solution, *, per_action: bool = False) -> Any:
@@ -57,7 +81,8 @@ def to_frame(mdp: MDP, solution: Solution, *, per_action: bool = False) -> Any:
         )
     # The members of a table's batch share their terminal states.
     acts = np.ones(S, bool) if mdp.terminal is None else ~np.ravel(mdp.terminal)[:S]
-    actions = pd.array(names.actions)  # integers too can then be missing
+    is_whole = names.actions.dtype.kind == "i"  # in pandas' own type, those too can be missing
+    actions = pd.array(names.actions, "Int64" if is_whole else None)
 
     if per_action:
         probs, q = (np.asarray(x)[..., :S, :] for x in (solution.probs, solution.q))
@@ -75,7 +100,9 @@ def to_frame(mdp: MDP, solution: Solution, *, per_action: bool = False) -> Any:
     chosen = np.where(acts & (policy >= 0) & ~is_doomed, names.choices[np.arange(S), policy], -1)
     columns = {"value": v.ravel(), "action": actions.take(chosen.ravel(), allow_fill=True)}
     if solution.gain is not None:
-        columns["gain"] = np.repeat(np.asarray(solution.gain), S)
+        gain = np.asarray(solution.gain)
+        gain = gain[..., :S] if gain.ndim > solution.status.ndim else gain[..., None]
+        columns["gain"] = np.broadcast_to(gain, v.shape).ravel()
     return pd.DataFrame(columns, _index(names, v.shape[:-1], solution))
 
 

@@ -52,14 +52,15 @@ class Outcomes:
     @cached_property
     def sums(self) -> np.ndarray:
         """The total probability of each pair."""
-        return self._total(self.probabilities)
+        return self.total(self.probabilities)
 
     @property
     def listed(self) -> np.ndarray:
         """Which pairs have an outcome."""
         return ~unlisted(math.prod(self.shape), self.pairs).reshape(self.shape)
 
-    def _total(self, values: np.ndarray) -> np.ndarray:
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """The sum for each pair of a value for each outcome."""
         return np.bincount(self.pairs, values, math.prod(self.shape)).reshape(self.shape)
 
     def expected(self, rewards: np.ndarray) -> np.ndarray:
@@ -70,7 +71,7 @@ class Outcomes:
         with np.errstate(invalid="ignore"):
             terms *= self.probabilities
         usable = (self.sums > 0) & (self.sums < np.inf)
-        return np.divide(self._total(terms), self.sums, out=R, where=usable)
+        return np.divide(self.total(terms), self.sums, out=R, where=usable)
 
     def matrix(self) -> scipy.sparse.csr_array:
         """The probabilities, with a row for each pair."""

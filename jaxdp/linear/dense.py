@@ -28,7 +28,9 @@ class LU(DirectSolver):
 
     def solve(self, system: LinearSystem, b: Array) -> Array:
         identity = jnp.eye(len(b), dtype=b.dtype)
-        moves = identity - _matrix(system) + system.deflation * system.anchored(identity)
+        moves = (
+            identity - _matrix(system) + system.column.reshape(-1, 1) * system.anchored(identity)
+        )
         matrix = jnp.where(system.moving[:, None], moves, identity / system.scale[:, None])
         matrix = matrix.T if system.transposed else matrix
         # As a last column, b is pivoted and eliminated too, which compiles in half the time.
@@ -67,4 +69,5 @@ def _cost_of_lu(system: LinearSystem, most_states: int) -> int | None:
 
 
 def _matrix(system: LinearSystem) -> Array:
-    return system.gamma * system.chain.compact().as_matrix(system.size, system.dtype)
+    chain = system.chain.compact().as_matrix(system.size, system.dtype)
+    return system.gamma.reshape(-1, 1) * chain

@@ -36,14 +36,19 @@ class Elimination(DirectSolver):
         raise NotImplementedError
 
     def solve(self, system: LinearSystem, b: Array) -> Array:
+        if system.transposed and not system.may_deflate:
+            return self.solve_exactly(system, b)
         if system.is_relative or system.transposed:
             return self._by_bases(system, b, is_checked=False)
         # Sherman and Morrison's formula puts the deflation back. A step can spare what that loses.
-        least = jnp.where(system.deflation > 0, LEAST_DELTA * roundoff(b.dtype), 0)
-        delta = jnp.maximum(system.delta, least.astype(b.dtype))
+        is_deflated, least = system.deflation > 0, LEAST_DELTA * roundoff(b.dtype)
+        delta = jnp.where(is_deflated & (abs(system.delta) < least), least, system.delta)
         x = self.invert(system, system.stopping, delta).solve(b)
-        level = x[0] * (delta / (delta + system.deflation))
-        return jnp.where(system.deflation > 0, (x - x[0]) + level, x)
+        own_delta, column = (
+            system.anchored(jnp.broadcast_to(y, b.shape)) for y in (delta, system.column)
+        )
+        level = system.anchored(x) * (own_delta / (own_delta + column))
+        return jnp.where(is_deflated, (x - system.anchored(x)) + level, x)
 
     def solve_exactly(self, system: LinearSystem, b: Array) -> Array:
         """The solution; NaN if it hangs on underflow, or on the rounding of b."""

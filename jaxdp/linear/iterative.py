@@ -54,7 +54,8 @@ def _iterate(
     has_krylov = system.size > SMALL_STATES
     may_switch = (budget >= experience.krylov_budget) & ~experience.has_krylov_failed
     if has_krylov:
-        slowest = jnp.where(may_switch, SLOW, jnp.inf).astype(dtype)
+        most = jnp.inf if system.charges is None else jnp.where(system.deflation > 0, 1, jnp.inf)
+        slowest = jnp.where(may_switch, SLOW, most).astype(dtype)
     else:  # go on only while on course to beat a direct solve
         slowest = goal ** (block_of(system) / budget.astype(dtype))
     size, goal, may_switch, slowest = together((size, goal, may_switch, slowest))

@@ -13,7 +13,7 @@ from jaxdp.model.transitions import Transitions
 from jaxdp.xla.arrays import lookup
 from jaxdp.xla.calculus import transpose
 from jaxdp.xla.control import when
-from jaxdp.xla.reductions import anywhere, magnitude, rough_sums
+from jaxdp.xla.reductions import anywhere, best, extremes, magnitude, rough_sums
 
 LAZINESS = 0.25  # the part of each relative sweep that stays put, against periodic chains
 BUCKETS = 16  # of a sum by class, which would lose digits if it went term by term
@@ -27,10 +27,12 @@ class LinearSystem(Tree):
     `deflation` is 0. Otherwise deflation takes the level out of x: `deflation * x[0]` is the gain.
 
     Attributes:
+        gamma: A number, or one for each state. Then only `deflated` takes the level out.
         delta: 1 - gamma, to full precision.
         moving: False where the row is `x / scale = b`: the state stays put, or stops.
         stops: The states whose row is `x = b`.
         anchor: State 0 or a stand-in; for a chain with several closed classes, one for each state.
+        charges: The multiple of the gain that each state's row has, if those differ.
         is_relative: Whether gamma is 1 and nothing stops, so that x holds relative values.
         is_from_base: Whether elimination is to give those as 0 at its base, without the gain.
     """
@@ -43,6 +45,7 @@ class LinearSystem(Tree):
     moving: Array
     stops: Array | None = None
     anchor: Array | None = None
+    charges: Array | None = None
     is_relative: bool = static(default=False)
     transposed: bool = static(default=False)
     is_from_base: bool = static(default=False)
@@ -65,6 +68,9 @@ class LinearSystem(Tree):
         diagonal = delta + jnp.where(moving, gamma * leave, 0)
         if stops is not None:
             moving, diagonal = moving & ~stops, jnp.where(stops, 1, diagonal)
+        if gamma.ndim:
+            zero = jnp.zeros((), gamma.dtype)
+            return cls(chain, gamma, delta, zero, 1 / diagonal, moving, stops, may_deflate=False)
         deflates = may_deflate & ~anywhere(~moving)
         scale = jnp.where(deflates, 1, 1 / diagonal)
         return cls(chain, gamma, delta, jnp.where(deflates, gamma, 0), scale, moving, stops)
@@ -86,6 +92,16 @@ class LinearSystem(Tree):
         return self.scale.dtype
 
     @property
+    def column(self) -> Array:
+        """What each row multiplies its anchor's x by."""
+        return self.deflation if self.charges is None else self.deflation * self.charges
+
+    @property
+    def least_delta(self) -> Array:
+        """1 over a bound on the discounted steps, or 0."""
+        return jnp.maximum(extremes(self.delta)[0], 0) if self.delta.ndim else self.delta
+
+    @property
     def stopping(self) -> Array:
         """`stops`, as an array even if there are none."""
         return jnp.zeros_like(self.moving) if self.stops is None else self.stops
@@ -93,6 +109,24 @@ class LinearSystem(Tree):
     def compact(self) -> Self:
         """The same system, with its chain gathered."""
         return self.replace(chain=self.chain.compact())
+
+    def deflated(self, charges: Array, is_wanted: Array) -> Self:
+        """Deflation for a gamma that varies. `charges` are in proportion to delta.
+
+        Sweeps then converge as fast as they do with one gamma if the anchor's charge is the usual
+        one, but unlike those they may also diverge.
+        """
+        usual = rough_sums(charges)[0] / self.size
+        anchor = best(-abs(charges - usual)[None])[1][0]
+        deflates = is_wanted & ~anywhere(~self.moving) & (usual > 0)
+        deflation = (1 - self.delta[anchor]) / jnp.maximum(usual, charges[anchor])
+        deflates &= (deflation > 0) & (charges[anchor] > 0)
+        return self.replace(
+            deflation=jnp.where(deflates, deflation, 0),
+            scale=jnp.where(deflates, 1, self.scale),
+            anchor=anchor,
+            charges=charges,
+        )
 
     def undeflated(self) -> Self:
         """The same chain, for elimination, which then has no deflation to compile."""
@@ -109,9 +143,9 @@ class LinearSystem(Tree):
     def narrow(self) -> Self:
         """A compact copy, in float32 where that is much faster."""
         chain, dtype = self.chain.compact().narrow()
-        numbers = {name: getattr(self, name) for name in ("scale", "gamma", "deflation")}
+        numbers = {name: getattr(self, name) for name in ("scale", "gamma", "deflation", "charges")}
         return self.replace(
-            chain=chain, **{k: x.astype(dtype or x.dtype) for k, x in numbers.items()}
+            chain=chain, **jax.tree.map(lambda x: x.astype(dtype or x.dtype), numbers)
         )
 
     def sweep(self, x: Array) -> Array:
@@ -120,7 +154,7 @@ class LinearSystem(Tree):
 
     def _sweep(self, x: Array) -> Array:
         ahead = self.gamma * self.chain.expect(x)[:, 0]
-        change = ahead - x - self.deflation * self.anchored(x)
+        change = ahead - x - self.column * self.anchored(x)
         return jnp.where(self.moving, x + self.scale * change, 0)
 
     def anchored(self, x: Array) -> Array:
@@ -142,7 +176,8 @@ class LinearSystem(Tree):
 
     def gain(self, x: Array) -> Array:
         """The gain that deflation took out of a solution. Those of several classes stay in it."""
-        return self.deflation * x[0] if self.anchor is None else jnp.zeros_like(x[0])
+        is_one_class = self.anchor is None or self.anchor.ndim == 0
+        return self.deflation * self.anchored(x)[0] if is_one_class else jnp.zeros_like(x[0])
 
     def to_sweeps(self, b: Array) -> Array:
         """The constant term of the sweeps."""
@@ -160,14 +195,20 @@ class LinearSystem(Tree):
 
         def own(x: Array) -> Array:
             kept = jnp.where(self.stopping, x, self.delta * x)
-            return kept + jnp.where(self.moving, self.deflation * self.anchored(x), 0)
+            return kept + jnp.where(self.moving, self.column * self.anchored(x), 0)
 
         if not self.transposed:
             return b - own(x) + self.gamma * change(x)
         # Flows add up to 0. What they seem to lack is lost where many of them are summed: at a hub.
-        flow, weights = transpose(change, x)(x), jnp.square(x / magnitude(x))
+        flows, weights = transpose(change, x), jnp.square(x / magnitude(x))
+        if self.gamma.ndim:  # gamma * x would round away more than a long horizon can bear
+            is_long = self.delta < 0.5
+            flow = flows(jnp.where(is_long, 1, self.gamma) * x)
+            flow -= flows(jnp.where(is_long, self.delta, 0) * x)
+        else:
+            flow = flows(x)
         flow -= jnp.where(weights > 0, flow.sum() * weights / weights.sum(), 0)
-        return b - transpose(own, x)(x) + self.gamma * flow
+        return b - transpose(own, x)(x) + (flow if self.gamma.ndim else self.gamma * flow)
 
     def terms(self, x: Array, b: Array) -> Array:
         """About the size of the terms of each residual, to which its rounding is relative."""

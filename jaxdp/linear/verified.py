@@ -52,7 +52,7 @@ def _solve(system: LinearSystem, b: Array, needed: Array, by_state: Array) -> Ve
     def or_else_eliminate(found: Verified) -> Verified:
         def eliminate(_: Verified, system: LinearSystem, b: Array) -> Verified:
             x = eliminator.solve(system, b)
-            is_short = eliminator.error(system.delta) <= LENIENCY * tolerance
+            is_short = eliminator.error(system.least_delta) <= LENIENCY * tolerance
             return Verified(x, is_short & ~anywhere(~jnp.isfinite(x)))
 
         is_needed = needed & ~found.is_accurate
@@ -75,7 +75,7 @@ def _solve(system: LinearSystem, b: Array, needed: Array, by_state: Array) -> Ve
 def _discounted_bound(system: LinearSystem, found: Refined) -> Array:
     """The error is at most the residual and its rounding, over 1 - gamma."""
     rounding = USUAL_ROUNDING * roundoff(system.dtype) * found.size
-    return jnp.where(found.size > 0, (found.residual_norm + rounding) / system.delta, 0)
+    return jnp.where(found.size > 0, (found.residual_norm + rounding) / system.least_delta, 0)
 
 
 def _iterate(

@@ -17,14 +17,17 @@ from jax import Array
 
 from jaxdp.core.rounding import roundoff
 from jaxdp.linear.choice import solve_approximately
+from jaxdp.linear.durations import solve_per_time
 from jaxdp.linear.solver import MOST_BUDGET, Experience, Request
 from jaxdp.linear.sweeps import BLOCK
 from jaxdp.linear.system import LinearSystem
 from jaxdp.methods.method import Method
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
+from jaxdp.operators.discount import Discount
+from jaxdp.operators.varying import Durations, VaryingDiscount
 from jaxdp.xla.control import select
 from jaxdp.xla.fusion import together
-from jaxdp.xla.reductions import rough_sums
+from jaxdp.xla.reductions import extremes, rough_sums
 
 FIRST_BUDGET = 64  # products with the policy's chain
 FORCING = 0.05  # the most of the residual that a step sets out to leave
@@ -33,6 +36,7 @@ POLICY_FAULT = 4  # a residual this many times the last evaluation's is due to t
 SPREADING_BUDGET = 256  # while the policy holds steps back, less than this goes to sweeps alone
 LEAST_RISKS, RISKS_PER_SIDE = 32, 4  # generous, since exact evaluation may be far slower
 DIVERGED = 4  # the record is below twice the least residual, and the error spans twice its bound
+LEAST_CHARGE = 1 / 16  # of the greatest; one step that is hardly discounted mustn't set the level
 TRUST_RADIUS = 16.0  # at gamma 1, a step may be this many times the span of the values
 FIRST_TRUST_RADIUS = 1e4  # total reward starts from a policy that ends, so it is trusted further
 
@@ -61,6 +65,7 @@ class Memory(NamedTuple):
         residual_norm: That of the Bellman equation before the step; 0 if there has been none.
         linear_residual_norm: That of the policy's system after it.
         has_extrapolated: Whether it guessed the common level of the values.
+        may_deflate: For a varying discount, whether that has always helped so far.
     """
 
     policy: Array | None
@@ -68,6 +73,7 @@ class Memory(NamedTuple):
     linear_residual_norm: Array
     was_cut_short: Array
     has_extrapolated: Array
+    may_deflate: Array
     budget: Array
     experience: Experience
     safeguard: Safeguard
@@ -91,6 +97,7 @@ class InexactPolicyIteration(Method):
             linear_residual_norm=zero,
             was_cut_short=jnp.bool_(False),
             has_extrapolated=jnp.bool_(False),
+            may_deflate=jnp.bool_(True),
             budget=jnp.int32(FIRST_BUDGET),
             experience=Experience.none(),
             safeguard=Safeguard(zero + jnp.inf, jnp.int32(0)),
@@ -110,9 +117,12 @@ class InexactPolicyIteration(Method):
         # Where the level is a guess, lower it until T v >= v.
         may_level = operator.has_gain & jnp.logical_not(operator.is_by_state)
         is_cold = memory.is_empty & (backup.w_norm == 0) & may_level
-        shift = jnp.where(is_cold | (memory.has_extrapolated & may_level), backup.least_residual, 0)
-        is_too_high = shift - backup.least_residual > backup.rounding_error
-        norm = jnp.where(is_cold, 2 * backup.half_span, backup.residual_norm)
+        step = operator.discount_of(rule)
+        shift, residual, least, greatest = _lowered(
+            step, backup, residual, is_cold | (memory.has_extrapolated & may_level)
+        )
+        is_too_high = -least > backup.rounding_error
+        norm = jnp.where(is_cold, jnp.maximum(greatest, -least), backup.residual_norm)
 
         safeguard = memory.safeguard.after(norm, operator)
         is_wary = safeguard.risks_left <= 0
@@ -128,12 +138,24 @@ class InexactPolicyIteration(Method):
         )
 
         system = operator.linear_system(rule, w, damping)
+        if isinstance(step, VaryingDiscount):
+            charges = step.charge(jnp.ones_like(gain))
+            system = system.deflated(charges, may_level & memory.may_deflate & ~is_wary)
         # BiCGSTAB can't speed up news that spreads through a changing policy, and without
         # deflation its overshoot sets the news back.
         is_spreading = (request.budget < memory.budget) & (system.deflation == 0)
         experience = memory.experience.put_off_krylov(jnp.where(is_spreading, SPREADING_BUDGET, 0))
-        b = _without_rounding(operator, backup, system, residual - shift)
-        found = solve_approximately(system, b, request, experience)
+        b = _without_rounding(operator, backup, system, residual)
+        if system.is_relative and isinstance(step, Durations):
+            found = solve_per_time(system, b, step.durations, request, experience)
+        else:
+            found = solve_approximately(system, b, request, experience)
+
+        may_deflate = memory.may_deflate
+        if system.charges is not None:
+            has_failed = (system.deflation > 0) & ~(found.residual_norm < system.norm(b))
+            found = found._replace(x=jnp.where(has_failed, 0, found.x))
+            shift, may_deflate = jnp.where(has_failed, 0, shift), may_deflate & ~has_failed
 
         risk = (is_too_high | found.may_overshoot).astype(jnp.int32)
         memory = Memory(
@@ -142,11 +164,25 @@ class InexactPolicyIteration(Method):
             linear_residual_norm=found.residual_norm,
             was_cut_short=found.residual_norm > request.target,
             has_extrapolated=system.deflation > 0,
+            may_deflate=may_deflate,
             budget=request.budget,
             experience=found.experience,
             safeguard=safeguard._replace(risks_left=safeguard.risks_left - risk),
         )
         return Values(w + found.x, gain + shift + system.gain(found.x)), memory
+
+
+def _lowered(step: Discount, backup: Backup, residual: Array, is_wanted: Array) -> list[Array]:
+    """The change of gain that takes the least residual to 0; that residual, and its extremes."""
+    if step.is_even:
+        shift = jnp.where(is_wanted, backup.least_residual, 0)
+        ends = backup.least_residual, backup.greatest_residual
+        return [shift, *(x - shift for x in (residual, *ends))]
+    one = jnp.ones((), residual.dtype)
+    charges = jnp.maximum(step.charge(one), LEAST_CHARGE * step.greatest_charge(one))
+    shift = jnp.where(is_wanted, extremes(residual / charges)[0], 0)
+    residual -= step.charge(shift)
+    return [shift, residual, *extremes(residual)]
 
 
 def _forcing(memory: Memory, norm: Array, policy: Array | None) -> Array:

@@ -33,6 +33,7 @@ class Equation(NamedTuple):
         listing: Its probabilities are discounted.
         rewards: Of the listed pairs.
         other: Past the places, x holds what stopping is worth.
+        delta: 1 - gamma, as one number or for each listed pair.
         slack: What a value may move by, beyond `SETTLED`.
     """
 
@@ -49,9 +50,11 @@ class Equation(NamedTuple):
         leaves = (successor != place) & (there == there)
         return [jnp.where(leaves, p * there, 0), jnp.where(leaves, p, 0)]
 
-    def q(self, reward: Array, future: Array, leaving: Array) -> Array:
+    def q(self, pair: Array, future: Array, leaving: Array) -> Array:
         """The value of taking a pair until it leaves its state; not finite if it never does."""
-        return self.inflation * (reward + future) / (self.delta + leaving)
+        read = get if pair.ndim == 0 else lookup
+        delta = read(self.delta, pair) if self.delta.ndim else self.delta
+        return self.inflation * (read(self.rewards, pair) + future) / (delta + leaving)
 
     def settle(self, old: Array, best: Array, slack: Array) -> tuple[Array, Array]:
         """A state's new value, and whether it has moved."""
@@ -69,15 +72,20 @@ def solve_by_components(
     needed: Array,
 ) -> tuple[Array, Array]:
     """The operator's fixed point, and whether the sweeps came to rest. `start` may hold NaN."""
-    S, discount = len(start), operator.discount
+    S, gamma, delta = len(start), operator.discount.gamma, operator.discount.leak
+    if gamma.ndim:
+        gamma, delta = (
+            listing.by_pair(jnp.broadcast_to(x, operator.R.shape), 1) for x in (gamma, delta)
+        )
+        gamma = lookup(gamma, listing.rows.owners)
     other, last = _chained(listing, operator.component)
-    p = discount(listing.shares())
+    p = gamma * listing.shares()
     equation = Equation(
         listing.replace(successors=last(listing.successors), probabilities=p, terminal=None),
         listing.by_pair(operator.R, -jnp.inf),
         other,
         listing.by_place(slack),
-        discount.delta,
+        delta,
         inflation,
     )
     x = jnp.concatenate([listing.by_place(start), listing.by_place(operator.stop)])
@@ -123,7 +131,7 @@ def _by_states(equation: Equation, x: Array) -> tuple[Array, Array]:
 
         def improve(pair: Array, best: Array) -> Array:
             sums = listing.over_entries(pair, add, varying([jnp.zeros_like(best)] * 2, best))
-            q = equation.q(get(equation.rewards, pair), *sums)
+            q = equation.q(pair, *sums)
             return lax.select((q > best) & (q < jnp.inf), q, best)
 
         best = listing.over_pairs(place, improve, get(x, get(equation.other, place)))
@@ -154,7 +162,7 @@ def _by_levels(equation: Equation, x: Array) -> tuple[Array, Array]:
         p = jnp.where(entries < first_entry[S], lookup(listing.probabilities, entries), 0)
         terms = equation.terms(x, lookup(place_of, owners), lookup(listing.successors, entries), p)
         sums = jax.ops.segment_sum(jnp.stack(terms, 1), owners - pairs[0], size)
-        q = equation.q(lookup(equation.rewards, pairs), *sums.T)
+        q = equation.q(pairs, *sums.T)
         best = jax.ops.segment_max(
             jnp.where(q < jnp.inf, q, -jnp.inf), lookup(place_of, pairs) - first, size
         )

@@ -16,6 +16,7 @@ from jaxdp.model.mdp import MDP, tabulated
 from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.ragged import Ragged
 from jaxdp.model.sparse import Sparse
+from jaxdp.model.timing import TABLES, Timing
 from jaxdp.model.transitions import Transitions
 from jaxdp.xla.batching import for_members
 
@@ -82,11 +83,27 @@ def _with_the_same_fields(mdps: list[MDP]) -> list[MDP]:
     if differ("given_mask"):
         mdps = fill("given_mask", lambda m: Mask(jnp.ones(m.R.shape, bool)))
         mdps = [Tree.replace(m, given_mask=Mask(m.explicit_mask)) for m in mdps]
+    if differ("counts"):
+        mdps = fill("counts", lambda m: np.zeros(m.R.shape, np.int32))
+    if differ("timing"):
+        mdps = _with_the_same_timing(mdps)
     if differ("outcome_rewards"):
         width = max(_lister(m).width for m in mdps)
         mdps = [Tree.replace(m, outcome_rewards=_listed(m, width)) for m in mdps]
     dead_ends, normalize = any(m.dead_ends for m in mdps), any(m.normalize for m in mdps)
     return [Tree.replace(m, dead_ends=dead_ends, normalize=normalize) for m in mdps]
+
+
+def _with_the_same_timing(mdps: list[MDP]) -> list[MDP]:
+    timings = [m.timing or Timing() for m in mdps]
+    if len({timing.rate is None for timing in timings}) > 1:
+        raise ValueError("models in continuous time can be stacked only with one another")
+    names = [name for name in TABLES if any(getattr(x, name) is not None for x in timings)]
+    timings = [timing.in_full(names, m.R) for m, timing in zip(mdps, timings, strict=True)]
+    facts = {
+        name: all(getattr(x, name) for x in timings) for name in ("is_tame", "always_discounts")
+    }
+    return [Tree.replace(m, timing=x.replace(**facts)) for m, x in zip(mdps, timings, strict=True)]
 
 
 def _lister(mdp: MDP) -> Transitions:

@@ -8,10 +8,17 @@ from jax import Array, lax
 
 from jaxdp.core.status import Check, status_of
 from jaxdp.core.tree import Tree, static
-from jaxdp.model.checks import reward_checks, row_checks, terminal_value_checks, underflow_checks
+from jaxdp.model.checks import (
+    reward_checks,
+    row_checks,
+    terminal_value_checks,
+    underflow_checks,
+    used_pairs,
+)
 from jaxdp.model.listing import Listing
 from jaxdp.model.order import Order
 from jaxdp.model.sparse import Searchable
+from jaxdp.model.timing import Timing
 from jaxdp.model.transitions import Transitions
 from jaxdp.model.wrappers import Absorbing
 from jaxdp.xla.calculus import with_derivative_of
@@ -27,6 +34,7 @@ class Model(Tree):
     Attributes:
         terminal_value: 0 in the states that aren't terminal.
         order: That of a sparse P, kept apart from it so that no loop carries it.
+        is_normalized: Whether P was made by dividing counts or rates by their totals.
         has_nan: Whether P has, if only where it is ignored.
         payoff: The expected terminal value after each pair, and its error in roundoffs.
     """
@@ -37,7 +45,9 @@ class Model(Tree):
     reward_error: Array | None
     terminal_value: Array | None
     order: Order | None
+    timing: Timing | None
     dead_ends: bool = static()
+    is_normalized: bool = static()
     status: Array = None  # type: ignore[assignment]
     has_nan: Array | None = None
     payoff: tuple[Array, Array] | None = None
@@ -124,6 +134,8 @@ class Model(Tree):
         P, R, x = self.stored, self.rewards, self.terminal_value
         audit = audit or jax.jit(lambda P: P.audit(len(R)))(P)
         rules = reward_checks(R, self.terminal, self.dead_ends)
+        if self.timing:  # first, since bad rates also make a bad P
+            rules += self.timing.checks(used_pairs(R, self.terminal))
         rules += row_checks(P, R, self.terminal, audit)
         return rules + (underflow_checks(R) if x is None else terminal_value_checks(x))
 

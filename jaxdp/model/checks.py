@@ -26,6 +26,11 @@ def _live(R: Array, terminal: Array | None) -> Array:
     return jnp.ones(len(R), bool) if terminal is None else ~terminal
 
 
+def used_pairs(R: Array, terminal: Array | None) -> Array:
+    """Those that are allowed, in states that aren't terminal."""
+    return (R != -jnp.inf) & _live(R, terminal)[:, None]
+
+
 def reward_checks(R: Array, terminal: Array | None, dead_ends: bool) -> list[Check]:
     """The rules for rewards."""
     live = _live(R, terminal)
@@ -74,8 +79,7 @@ def terminal_value_checks(values: Array) -> list[Check]:
 def row_checks(P: Transitions, R: Array, terminal: Array | None, audit: list[Array]) -> list[Check]:
     """The rules for transitions, given `P.audit()`. Forbidden and terminal rows are exempt."""
     row_total, negative, stray = audit
-    S = len(R)
-    used = (R != -jnp.inf) & _live(R, terminal)[:, None]
+    S, used = len(R), used_pairs(R, terminal)
 
     def entry(s: int, a: int, is_wrong: Any) -> tuple[int, float]:
         successors, p = map(np.asarray, P.row(jnp.int32(s), jnp.int32(a)))

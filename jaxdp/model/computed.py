@@ -1,7 +1,7 @@
 """Transitions that a function computes each time they are needed."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +19,31 @@ MOST_CHUNK_BYTES = 1 << 30
 
 
 class Computed(Transitions):
-    """`outcomes(state, action, *parameters)` gives one row. `actions[s]` restricts to a policy."""
+    """`outcomes(state, action, *parameters)` gives one row. `actions[s]` restricts to a policy.
+
+    `grids` are the shapes of the grids of states and of actions.
+    """
 
     parameters: tuple[Array, ...]
     actions: Array | None
     outcomes: Callable[..., tuple[Array, Array]] = static()
     shape: tuple[int, int, int] = static()
+    grids: tuple[Any, Any] = static()
     parameter_rank: int = static(default=0)
     sharding: Any = static(default=None)
     longest_move: int | None = static(default=None)
     normalizes: bool = static(default=False)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a model from a step function holds a program, which can't be pickled; pickle "
+            "mdp.to_sparse(), or the arguments that it was built from"
+        )
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        return self  # it is immutable
+
+    __copy__ = __deepcopy__
 
     @property
     def width(self) -> int:

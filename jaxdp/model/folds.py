@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +12,8 @@ from jaxdp.xla.arrays import total
 from jaxdp.xla.reductions import fused_reduce, sums
 from jaxdp.xla.thresholds import FEW_SUCCESSORS
 
-Terms = Callable[[Array, Array], Sequence[Array]]
-Fold = Literal["mean", "max"]
+Terms = Callable[[Any, Array], Sequence[Array]]
+Fold = Literal["mean", "max", "change"]  # `Transitions.fold` explains them
 
 LOWEST = np.iinfo(np.int32).min  # "max" folds run over int32 labels
 

@@ -143,7 +143,8 @@ def from_function(
     opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
     program = opened(parameters, zero, zero)
     row, paid = (functools.partial(_evaluate, program, part) for part in (PROBABILITIES, REWARDS))
-    P = Computed(parameters, None, row, shape, parameters[0].ndim if parameters else 0)
+    grids = state_grid.shape, action_grid.shape
+    P = Computed(parameters, None, row, shape, grids, parameters[0].ndim if parameters else 0)
     R, error, moves, mask = jax.jit(lambda: over_pairs(summary, shape))()
     if is_concrete(moves):
         P = P.replace(longest_move=int(np.asarray(moves).max()))

@@ -12,7 +12,7 @@ import scipy.sparse
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxdp.core.inputs import MAX_BYTES, as_floats, refuse_oversize, switch
+from jaxdp.core.inputs import MAX_BYTES, as_floats, as_owned, refuse_oversize, switch
 from jaxdp.core.status import enforce
 from jaxdp.core.tree import Tree, is_concrete, static
 from jaxdp.model.arguments import as_transitions, model_fields, wrapped
@@ -24,11 +24,14 @@ from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.prizes import without_prizes
 from jaxdp.model.ragged import Ragged
 from jaxdp.model.sparse import Searchable, Sparse
+from jaxdp.model.timing import Timing
 from jaxdp.model.transitions import Transitions
 from jaxdp.xla.batching import for_members
 
 AS_THEY_ARE = "solvers take sparse, exogenous and function models as they are"
-KEPT = "terminal", "terminal_value", "start", "dead_ends", "normalize"  # whatever P and R become
+NEW_RATES = "new jumps would keep the old durations; for other rates, call from_rates again"
+# Whatever P and R become:
+KEPT = "terminal", "terminal_value", "start", "counts", "dead_ends", "normalize"
 
 
 class MDP(Tree):
@@ -44,7 +47,11 @@ class MDP(Tree):
         dead_ends: Allow states with no action. They are worth -inf while steps remain, and so
             are the states that can't avoid them.
         normalize: Divide each row of P by its total: for counts, or rounded figures.
+        discount: `[S]` or `[S, A]`: a step discounts by gamma times this. It may exceed 1.
+        duration: `[S]` or `[S, A]`: a step takes this time, and discounts by gamma to that power.
+            Its reward comes at its start. A gain and `stationary` are then per unit of time.
         start: A start distribution `[S]`, kept for the caller's use.
+        counts: From `from_samples`: how often each pair was seen, `[S, A]`. Likewise only kept.
         reward_error: For rewards that were computed: their error `[S, A]`, in units of roundoff.
         outcome_rewards: For importers: the rewards of which R is the mean.
 
@@ -60,6 +67,8 @@ class MDP(Tree):
     terminal_value: Array | None = None
     given_mask: Mask | None = None
     outcome_rewards: OutcomeRewards | None = None
+    timing: Timing | None = None
+    counts: Array | None = None
     dead_ends: bool = static(default=False)
     normalize: bool = static(default=False)
 
@@ -73,9 +82,13 @@ class MDP(Tree):
         terminal_value: ArrayLike | None = None,
         dead_ends: bool = False,
         normalize: bool = False,
+        discount: ArrayLike | None = None,
+        duration: ArrayLike | None = None,
         start: ArrayLike | None = None,
+        counts: ArrayLike | None = None,
         reward_error: Array | None = None,
         outcome_rewards: OutcomeRewards | None = None,
+        _timing: Timing | None = None,  # tables from `replace` or `from_rates`
         _replaces: Array | None = None,  # the rewards of the model whose `replace` is calling
     ) -> None:
         dead_ends, normalize = switch(dead_ends, "dead_ends"), switch(normalize, "normalize")
@@ -91,7 +104,12 @@ class MDP(Tree):
                 outcome_rewards=outcome_rewards,
                 normalize=normalize,
                 replaces=_replaces,
+                timing=_timing,
+                tables={"discount": discount, "duration": duration},
             )
+            fields["counts"] = None if counts is None else as_owned(counts)
+        if counts is not None and fields["counts"].shape != fields["R"].shape:
+            raise ValueError(f"counts must have shape {fields['R'].shape}, not {np.shape(counts)}")
         vars(self).update(fields, dead_ends=dead_ends, normalize=normalize)
         if self.R.ndim == 2 and is_concrete(self):
             with jax.core.eval_context():  # now, even inside a caller's jit
@@ -129,7 +147,9 @@ class MDP(Tree):
         P, order = wrapped(self.P), None
         if isinstance(P, Searchable):
             P, order = P.replace(order=None), P.valid_order()
-        return Model(P, self.R, ends, self.reward_error, x, order, self.dead_ends).audited()
+        facts = self.dead_ends, self.normalize or self.has_rates
+        model = Model(P, self.R, ends, self.reward_error, x, order, self.timing, *facts)
+        return model.audited()
 
     @property
     def num_states(self) -> int:
@@ -147,6 +167,21 @@ class MDP(Tree):
         return ~jnp.isneginf(self.R)
 
     @property
+    def discount(self) -> Array | None:
+        """What each step discounts by beside gamma, if the model says."""
+        return None if self.timing is None else self.timing.discount
+
+    @property
+    def duration(self) -> Array | None:
+        """The time that each step takes, if the model says; for one from rates, its mean."""
+        return None if self.timing is None else self.timing.mean_duration
+
+    @property
+    def has_rates(self) -> bool:
+        """Whether the model is from `from_rates`."""
+        return self.timing is not None and self.timing.rate is not None
+
+    @property
     def explicit_mask(self) -> Array | None:
         """The `mask` that the model was given, if any: no new rewards allow what it forbids."""
         if self.given_mask is None:
@@ -161,8 +196,16 @@ class MDP(Tree):
         they have -inf entries of their own, only an explicit `mask` still forbids more.
         A new P that lists the same outcomes keeps their rewards, and `.R` is their new mean.
         """
+        if self.has_rates and "P" in changes:
+            raise ValueError(NEW_RATES)
         fields = {name: getattr(self, name) for name in KEPT}
         fields["P"], mask = wrapped(self.P), self.explicit_mask
+        if self.timing:
+            dropped = changes.keys() & {"discount", "duration"}
+            timing = self.timing.replace(**dict.fromkeys(dropped))
+            if self.has_rates and "lump" in changes:
+                timing = timing.replace(lump=changes.pop("lump"))
+            fields["_timing"] = timing.replace(is_tame=False) if dropped else timing
         if isinstance(changes.get("P"), Sparse) and isinstance(self.P, Sparse | Ragged):
             old = self.P.padded() if isinstance(self.P, Ragged) else self.P
             changes["P"] = changes["P"].with_structure_of(old)
@@ -254,6 +297,8 @@ class MDP(Tree):
         parts += [f"batch {self.R.shape[:-2]}"] * (self.R.ndim > 2)
         parts += ["with terminal states"] * (self.terminal is not None)
         parts += ["with dead ends"] * self.dead_ends
+        tables = ("discount", "duration", "rate") if self.timing else ()
+        parts += [f"with {name}s" for name in tables if getattr(self.timing, name) is not None]
         return f"MDP({', '.join(parts)})"
 
 

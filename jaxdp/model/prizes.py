@@ -14,7 +14,7 @@ from jaxdp.xla.control import when
 
 
 def without_prizes(
-    R: Array, P: Transitions, actions: int, terminal: Any, worth: Array | float = 0.0
+    R: Array, P: Transitions, actions: int, terminal: Any, worth: Any = 0.0, name: str = "R"
 ) -> Array:
     """R, if it hides nothing beyond what terminal states are `worth`; else an error, or NaN."""
     if is_concrete(R, terminal, worth):  # as a rule, this settles it with nothing compiled
@@ -26,8 +26,8 @@ def without_prizes(
         return R + jnp.where(prizes.any(), jnp.nan, 0).astype(R.dtype)
     for s in np.flatnonzero(prizes)[:1]:
         raise ValueError(
-            f"R[{s}] is {R[s]:.7g}, but state {s} is terminal, so that would never be paid; "
-            "pass terminal_value=R to make each terminal state worth its reward, or "
+            f"{name}[{s}] is {R[s]:.7g}, but state {s} is terminal, so that would never be paid; "
+            f"pass terminal_value={name} to make each terminal state worth its reward, or "
             "terminal_value=0 if they are worth nothing"
         )
     return R

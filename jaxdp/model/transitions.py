@@ -26,7 +26,12 @@ class Transitions(Tree):
         raise NotImplementedError
 
     def fold(self, terms: Terms, v: Array, how: Fold) -> list[Array]:
-        """The mean or the max, over next states s', of each of `terms(v[s], v[s'])`: [S, A]."""
+        """The mean or the max, over next states s', of each of `terms(v[s], v[s'])`: [S, A].
+
+        A "change" is the mean of terms such as v[s'] - v[s], or a bound on that of their size. It
+        may be added up along a way from s to s'. For the other two, a kind that doesn't list its
+        rows gives the terms no v[s].
+        """
         raise NotImplementedError
 
     def row(self, state: Array, action: Array) -> tuple[Array, Array]:
@@ -49,7 +54,7 @@ class Transitions(Tree):
         """E (v[s'] - v[s]) for each pair, without the rounding of v's level unless P is dense."""
         if self.is_dense:
             return self.expect(v) - v[:, None]
-        return self.fold(lambda here, there: [there - here], v, "mean")[0]
+        return self.fold(lambda here, there: [there - here], v, "change")[0]
 
     def push(self, flow: Array) -> Array:
         """Where a mass on the pairs, [S, A], arrives: the transpose of `expect`."""

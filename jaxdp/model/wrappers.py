@@ -63,7 +63,7 @@ class Followed(Wrapper):
     def _combine(self, tables: Sequence[Array], how: Fold) -> list[Array]:
         if self.policy.ndim == 1:
             return [pick(table, self.policy)[:, None] for table in tables]
-        if how == "mean":  # an ignored row may hold NaN
+        if how != "max":  # an ignored row may hold NaN
             tables = [jnp.where((self.policy > 0) | jnp.isfinite(x), x, 0) for x in tables]
         return [x[:, None] for x in finish(fold_last(self.policy, tables, how), how)]
 

@@ -6,6 +6,7 @@ Every criterion is the same equation in values w and a constant gain g:
 
 Discounted values are v = w + g / (1 - gamma), so w stays small however near gamma is to 1. For
 average reward gamma is 1 and g is the reward per step. For total reward gamma is 1 and g is 0.
+Where discounts or durations differ between pairs, so does the share of g that each is charged.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxdp.core.rounding import in_units, serial_error
@@ -137,13 +139,13 @@ class BellmanOperator(Tree):
         """E w[s'] for each pair, [S, A]."""
         return self.expectation(self.P, w)
 
-    def q(self, future: Array, gain: Array | float = 0.0) -> Array:
-        """The action values less the gain, given E w[s']."""
-        return jnp.where(self.R == -jnp.inf, self.R, self.unmasked_q(future, gain))
+    def q(self, future: Array, charge: Array | float = 0.0) -> Array:
+        """The action values less a charge, given E w[s']."""
+        return jnp.where(self.R == -jnp.inf, self.R, self.unmasked_q(future, charge))
 
-    def unmasked_q(self, future: Array, gain: Array | float) -> Array:
+    def unmasked_q(self, future: Array, charge: Array | float) -> Array:
         """The same, unless an action is forbidden: its row of P may hold anything."""
-        return (self.R - gain) + self.discount(future)  # in this order, a tiny future counts
+        return (self.R - charge) + self.discount(future)  # in this order, a tiny future counts
 
     @jax.jit
     def backup(self, v: Values, is_zero: Array) -> Backup:
@@ -155,7 +157,7 @@ class BellmanOperator(Tree):
         )  # or XLA stores a table
 
         def select(future: Array) -> tuple[Array, Array]:
-            return self.selection(self.q(future, v.gain), shuffle)
+            return self.selection(self.q_at(v, future), shuffle)
 
         def unless_zero(then: Callable[[Array], Any]) -> Any:
             inputs = varying(is_zero, (self, v))
@@ -170,7 +172,8 @@ class BellmanOperator(Tree):
         value, rule = self.decide(best, policy)
         residual = value - v.w
         low, high, least_w, greatest_w = extremes(self.counted(residual), self.counted(v.w))
-        size, change = jnp.maximum(-least_w, greatest_w), jnp.maximum(-low, high) + abs(v.gain)
+        size = jnp.maximum(-least_w, greatest_w)
+        change = jnp.maximum(-low, high) + self.greatest_charge(v)
         summary = together((low, high, least_w, greatest_w, self.rounding_error(size, change)))
         return Backup(v, future, best, Improvement(rule, residual), *summary)
 
@@ -200,7 +203,9 @@ class BellmanOperator(Tree):
             mixing = (policy.shape[1] / 2 + 3) * self.selection.mean(sizes, policy)[:, None]
             error = mixing if error is None else error + mixing
         R = self.selection.mean(self.R, policy)[:, None]
-        return self.replace(P=Followed(self.P, policy), R=R, selection=Max(), reward_error=error)
+        P, discount = Followed(self.P, self.discount.tilted(policy)), self.discount.under(policy)
+        discount = discount.rows(np.s_[:, None])
+        return self.replace(P=P, R=R, discount=discount, selection=Max(), reward_error=error)
 
     def compact(self) -> Self:
         """The same operator, with the rows of a policy that it follows gathered."""
@@ -208,7 +213,13 @@ class BellmanOperator(Tree):
 
     def q_at(self, v: Values, future: Array | None = None) -> Array:
         """The action values at v, less the gain. `future` is E w[s'], if that is at hand."""
-        return self.q(self.expect(v.w) if future is None else future, v.gain)
+        future = self.expect(v.w) if future is None else future
+        return self.q(future, self.discount.charge(v.gain))
+
+    def discount_of(self, rule: DecisionRule) -> Discount:
+        """That of each state's step under a rule."""
+        discount = self.discount.under(rule.policy)
+        return discount if rule.source is None else discount.rows(rule.source)
 
     def rewards(self, rule: DecisionRule) -> Array:
         """What a rule pays in each state."""
@@ -252,16 +263,16 @@ class BellmanOperator(Tree):
 
     def chain(self, rule: DecisionRule, w: Array) -> Transitions:
         """P_pi, the derivative of T_pi at w."""
-        chain = Followed(self.expectation.gradient(self.P, w), rule.policy)
+        chain = Followed(self.expectation.gradient(self.P, w), self.discount.tilted(rule.policy))
         return chain if chain.is_dense else chain.compact()  # a dense one is gathered where used
 
     def linear_system(
         self, rule: DecisionRule, w: Array, damping: Array | float = 0.0
     ) -> LinearSystem:
         """I - gamma P_pi. At gamma 1 it may be singular, unless `damping` stands for 1 - gamma."""
-        damped = self.discount.damped(damping)
+        damped = self.discount_of(rule).damped(damping)
         may_deflate = self.has_gain & jnp.logical_not(self.is_by_state)
-        gamma, delta, may_deflate = together((damped.gamma, damped.delta, may_deflate))
+        gamma, delta, may_deflate = together((damped.gamma, damped.leak, may_deflate))
         chain = self.chain(rule, w)
         system = LinearSystem.absolute(chain, len(w), gamma, delta, rule.stops, may_deflate)
         return system.replace(horizon=damped.horizon)
@@ -272,6 +283,14 @@ class BellmanOperator(Tree):
     def has_gain(self) -> Array:
         """Whether the gain is free to change. In total reward it stays 0."""
         return ~self.discount.is_one
+
+    def greatest_charge(self, v: Values) -> Array:
+        """The most that the gain takes from any reward."""
+        return self.discount.greatest_charge(v.gain)
+
+    def per_unit(self, x: Array, policy: Array) -> Array:
+        """What a policy's steps bring, for each unit of the time that they take."""
+        return x / jnp.maximum(self.discount.under(policy).charge(jnp.ones((), x.dtype)), 1)
 
     def normalize(self, v: Values, last: Backup) -> Values:
         """The same values, with a common level moved from w to the gain, where it rounds less.
@@ -307,15 +326,20 @@ class BellmanOperator(Tree):
 
     def row_totals(self) -> Array:
         """E 1 for each allowed pair. It is 1, but through it the level has a derivative in P."""
-        totals = self.P.expect(jnp.ones(len(self.R), self.R.dtype))
+        P = self.P
+        if self.expectation.is_normalized:  # or the level would cancel, and leave its rounding
+            P = lax.stop_gradient(P)
+            P = P.replace(policy=self.P.policy) if isinstance(self.P, Followed) else P
+        totals = P.expect(jnp.ones(len(self.R), self.R.dtype))
         return jnp.where(self.R == -jnp.inf, 0, totals)
 
     # Rounding; docs/accuracy.md explains the terms
 
     def arithmetic_error(self, size: Array, change: Array) -> Array:
         """The error of one backup, given the sizes of w and of T w - w."""
-        roundoffs = (self.P.error + 7) * size + 4 * change + self.selection.error(self.R.shape[1])
-        return in_units(roundoffs)
+        computed = self.discount.roundoffs
+        roundoffs = (self.P.error + 7 + computed) * size + (4 + computed) * change
+        return in_units(roundoffs + self.selection.error(self.R.shape[1]))
 
     def rounding_error(self, size: Array, change: Array) -> Array:
         """The same, with the error of rewards that were computed."""
@@ -328,8 +352,9 @@ class BellmanOperator(Tree):
 
     def own_rounding(self, backup: Backup) -> Array:
         """The error of each state's own backup, unless its terms cancel."""
-        w, gain = backup.v
-        return self.arithmetic_error(abs(w), abs(backup.greedy.residual) + abs(gain))
+        (w, gain), (rule, residual) = backup.v, backup.greedy
+        charge = self.discount_of(rule).charge(gain)
+        return self.arithmetic_error(abs(w), abs(residual) + abs(charge))
 
     def advantages(self, v: Values) -> tuple[Array, Array]:
         """`q - v` for each pair, and a bound on each one's error.
@@ -338,14 +363,16 @@ class BellmanOperator(Tree):
         the values are level, however large they are.
         """
         change, change_size = self.expectation.of_change(self.P, v.w)
-        decay = self.discount.gain(v.w)[:, None]
+        discount, computed = self.discount, self.discount.roundoffs
+        charge, decay = discount.charge(v.gain), discount.leak * v.w[:, None]
         rewards = jnp.minimum(abs(self.R), jnp.finfo(self.R.dtype).max / 8)  # against overflow
-        roundoffs = 3 * (rewards + abs(v.gain) + abs(decay)) + (self.P.error + 4) * change_size
+        roundoffs = 3 * rewards + (3 + computed) * (abs(charge) + abs(decay))
+        roundoffs += (self.P.error + 4 + computed) * discount(change_size)
         if self.reward_error is not None:
             roundoffs += self.reward_error
-        size = abs(v.w + self.discount.level(v.gain))[:, None] + change_size
-        error = in_units(roundoffs) + self.discount.error * size
-        return self.q(change, v.gain + decay), jnp.where(self.R == -jnp.inf, 0, error)
+        size = abs(v.w + discount.level(v.gain))[:, None] + change_size
+        error = in_units(roundoffs) + discount.errors * size
+        return self.q(change, charge + decay), jnp.where(self.R == -jnp.inf, 0, error)
 
     def q_of_any(self, v: Array) -> Array:
         """The action values of a v that may hold -inf, which counts only where it is reached."""

@@ -39,8 +39,9 @@ def resolve(operator: BellmanOperator, backup: Backup) -> tuple[Backup, StateErr
     (w, gain), (rule, residual), u = backup.v, backup.greedy, roundoff(backup.best.dtype)
     level, residual = operator.discount.level(gain), operator.counted(residual)
     v = abs(operator.counted(w + level))
-    sizes = jnp.maximum(v, operator.chain(rule, w).expect(v)[:, 0])
-    sizes += jnp.where(operator.discount.is_one, abs(gain), 0) + operator.selection.least_size
+    step = operator.discount_of(rule)
+    sizes = jnp.maximum(v, step(operator.chain(rule, w).expect(v)[:, 0]))
+    sizes += jnp.where(step.is_one, abs(step.charge(gain)), 0) + operator.selection.least_size
     rounding = operator.arithmetic_error(sizes, abs(residual))
 
     usual = USUAL_ROUNDING * u * sizes

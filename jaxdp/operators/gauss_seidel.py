@@ -16,7 +16,8 @@ def sweep_in_place(operator: BellmanOperator, v: Values) -> Values:
     def update(state: Array, w: Array) -> Array:
         successors, p = jax.vmap(operator.P.row, (None, 0))(state, actions)
         future = contract("ak,ak->a", normalised(p), lookup(w, successors))
-        q = operator.replace(R=operator.R[state]).q(future, v.gain)
+        own = operator.replace(R=operator.R[state], discount=operator.discount.rows(state))
+        q = own.q_at(v, future)
         return w.at[state].set(operator.selection(q[None])[0][0])
 
     return v._replace(w=lax.fori_loop(jnp.int32(0), jnp.int32(len(v.w)), update, v.w))

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jaxdp.core.rounding import roundoff
 from jaxdp.core.tree import Tree
 from jaxdp.model.checked import Model
+from jaxdp.model.folds import normalised
 from jaxdp.xla.arrays import pick
 from jaxdp.xla.reductions import best, sums
 
@@ -64,6 +65,12 @@ def resting(policy: Array, R: Array, ends: Array) -> Array:
     if policy.ndim == 1:
         return jnp.where(ends, idle, policy)
     return jnp.where(ends[:, None], as_probs(idle, policy), policy)
+
+
+def within(policy: Array, R: Array) -> Array:
+    """The policy, without the actions that R forbids."""
+    kept = jnp.where(R == -jnp.inf, 0, as_probs(policy, R))
+    return resting(policy if policy.ndim == 1 else normalised(kept), R, ~(kept > 0).any(1))
 
 
 def likely(policy: Array) -> Array:

@@ -16,12 +16,17 @@ from jaxdp.core.tree import Tree, is_concrete, static
 from jaxdp.driver.solution import Solution
 from jaxdp.model.checks import as_values, value_checks
 from jaxdp.model.mdp import MDP
+from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.operators.parameters import Parameters
+from jaxdp.operators.policy import policy_mean
+from jaxdp.operators.selection import Max
+from jaxdp.operators.timed_steps import interest
+from jaxdp.operators.varying import VaryingDiscount
 from jaxdp.solvers.stages import Stages
 from jaxdp.xla.batching import in_chunks
 from jaxdp.xla.calculus import nan_derivatives, partial_jvp, spoiled, with_derivative_of
-from jaxdp.xla.control import varying
-from jaxdp.xla.reductions import extremes, first_true, magnitude
+from jaxdp.xla.control import varying, when
+from jaxdp.xla.reductions import best, extremes, first_true, magnitude
 
 
 def backward_induction(
@@ -40,19 +45,19 @@ def backward_induction(
     """Solve `horizon` steps: `.v` is `[T + 1, S]`, and `.policy` is `[T, S]`.
 
     Args:
+        gamma: The discount; or `[T]`, what each step discounts the next one's value by.
         final_value: The value of ending in each state, 0 by default; -inf rules a state out.
             A terminal state keeps its own worth.
         policy: Evaluate this policy instead: int `[S]` or `[T, S]`, float `[S, A]` or `[T, S, A]`.
         rewards: `[T, S, A]`, in place of the model's. If they have -inf entries they decide what
             is allowed, within an explicit `mask`; if not, what is forbidden stays so.
-        transitions: In place of the model's P, with a leading axis of T.
+        transitions: In place of the model's P, with a leading axis of T. For an exogenous model,
+            the shock alone will do.
         first_only: Return step 0 alone, with no axis of time, and store no other step.
         keep_q: Also return `.q`, `[T, S, A]`. A temperature or `first_only` implies this.
     """
-    stages, parameters = (
-        Stages.of(mdp, count(horizon, "horizon", 0), policy, rewards, transitions),
-        Parameters.of(gamma, temperature),
-    )
+    stages = Stages.of(mdp, count(horizon, "horizon", 0), policy, rewards, transitions)
+    parameters = Parameters.of(gamma, temperature, stages.steps)
     return induct(stages, parameters, final_value, first_only, keep_q)
 
 
@@ -97,7 +102,7 @@ class Induction(Tree):
         """The rules for what isn't in the stages."""
         final = self.final
         rules = [] if final is None else value_checks(self.stages.model.ended(final), "final_value")
-        return self.parameters.checks() + rules
+        return self.parameters.checks() + rules + self.stages.time_checks(self.parameters)
 
 
 @jax.jit
@@ -138,10 +143,14 @@ _in_chunks.defjvp(_in_chunks_jvp, symbolic_zeros=True)
 def _induct(job: Induction) -> Any:
     """(v, q, probs and log_probs), the policy, the worst and the usual error, and the values' size.
 
-    As elsewhere, v = w + level, so that long horizons don't pile up rounding in w.
+    As elsewhere, v = w + level, so that long horizons don't pile up rounding in w. A discount
+    that differs between pairs keeps no level, and each state carries its own error instead.
     """
     stages, model, T = job.stages, job.stages.model, job.stages.steps
-    discount, dtype = job.parameters.operator(model).discount, model.rewards.dtype
+    dtype, is_even = model.rewards.dtype, model.timing is None
+    # The tables are computed once, unless what they rest on changes.
+    is_steady = not job.parameters.is_by_step and stages.rewards is None
+    steady = job.parameters.discount(model) if is_steady else None
     final = (
         jnp.zeros(len(model.rewards), dtype)
         if job.final is None
@@ -152,33 +161,40 @@ def _induct(job: Induction) -> Any:
         values = lax.stop_gradient(values)
         return extremes(jnp.where(values == -jnp.inf, 0, values) if job.rules_out else values)
 
-    def step(state: tuple[Array, Array, Array], t: Array, keep: bool) -> Any:
-        w, level, size = state
+    def step(state: tuple[Array, Array, Array, Any], t: Array, keep: bool) -> Any:
+        w, level, size, carried = state
         model, policy = stages.at(t)
-        operator = job.parameters.operator(model, policy)
+        operator = job.parameters.at(t).operator(model, policy, steady)
+        discount = operator.discount
         if job.rules_out:
             q, otherwise = operator.q_of_any(w), first_true(operator.R != -jnp.inf)
         else:
             q, otherwise = operator.q(operator.expect(w)), None
-        if job.is_differentiated:  # in plain arithmetic, which second derivatives of a scan need
+        if (
+            job.is_differentiated and is_even
+        ):  # in plain arithmetic, which second derivatives of a scan need
             totals = operator.row_totals()
             q += discount(level) * (totals - lax.stop_gradient(totals))
         value, actions, mixed = operator.selection.choose(q, otherwise)
         value = value if job.is_differentiated else operator.selection(q)[0]  # a pass fewer
-        level, followed = discount(level), operator if policy is None else operator.follow(policy)
+        followed = operator if policy is None else operator.follow(policy)
         bottom, top = span(value)
-        shift = jnp.clip(0, bottom, top)
+        level, shift = (discount(level), jnp.clip(0, bottom, top)) if is_even else (level, level)
         reach = jnp.maximum(-bottom, top)
         drift = discount.error * (abs(level) + size)
         error = followed.rounding_error(size, reach + size) + followed.summation_error(size) + drift
         usual = roundoff(dtype) * reach + drift
         full = jnp.maximum(abs(bottom + level), abs(top + level))
-        state = value - shift, level + shift, jnp.maximum(shift - bottom, top - shift)
+        if not is_even:
+            carried = _carried(*lax.stop_gradient((operator, q, value, carried, error)))
+            error, usual = magnitude(carried), magnitude(carried) * jnp.fmin(usual / error, 1)
+        state = value - shift, level + shift, jnp.maximum(shift - bottom, top - shift), carried
         tables = (value, actions, q if job.keep_q else None, mixed, level) if keep else None
         return state, (tables, lax.stop_gradient(jnp.stack([shift, error, usual, full])))
 
     bottom, top = span(final)
-    state = final, jnp.zeros((), dtype), jnp.maximum(-bottom, top)
+    no_error = None if is_even else jnp.zeros_like(final)
+    state = final, jnp.zeros((), dtype), jnp.maximum(-bottom, top), no_error
     rest = jax.checkpoint(functools.partial(step, keep=not job.first_only), prevent_cse=False)
     times = jnp.arange(int(job.first_only), T)
     state, (tables, numbers) = lax.scan(rest, varying(state, job), times, reverse=True)
@@ -190,10 +206,13 @@ def _induct(job: Induction) -> Any:
     shifts, errors, usual, sizes = numbers.T
     depth = math.ceil(math.log2(max(T, 1)))
     errors += (3 * depth + 4) * roundoff(dtype) * abs(shifts)
-    later = jnp.append(shifts[1:], 0)[:T] * discount.gamma
-    levels, errors, usual = _discounted_tails(
-        jnp.stack([later, errors, usual]), discount.delta, depth
-    )
+    levels = shifts
+    if is_even:
+        base = lax.stop_gradient(job.parameters.base(dtype))
+        logs = jnp.broadcast_to(-interest(base, at_zero=jnp.inf), T)
+        errors += 2 * roundoff(dtype) * jnp.maximum(logs, 0).sum() * abs(shifts)
+        later = jnp.append(shifts[1:], 0)[:T] * base.gamma
+        levels, errors, usual = _discounted_tails(jnp.stack([later, errors, usual]), logs, depth)
     level = with_derivative_of(lax.stop_gradient(levels[: len(value)]), rough_level)
     size = jnp.maximum(magnitude(jnp.append(sizes, 0)), jnp.maximum(-bottom, top))
     bound = magnitude(jnp.append(errors, 0)) + 2 * roundoff(dtype) * size
@@ -210,13 +229,36 @@ def _induct(job: Induction) -> Any:
     )
 
 
-def _discounted_tails(terms: Array, delta: Array, depth: int) -> Array:
-    """sum_k gamma^k terms[:, t + k], in pairs: one by one, a million float32 steps lose 1%."""
+def _carried(
+    operator: BellmanOperator, q: Array, value: Array, later: Array, error: Array
+) -> Array:
+    """The error of each state's value: this step's, and the discounted `later` ones."""
+
+    def through_the_actions(_: Array) -> Array:
+        """A discount above 1 adds to it only in actions that are as good as the best."""
+        ahead = jnp.where(q > -jnp.inf, operator.discount(operator.expect(later)), 0)
+        if not isinstance(operator.selection, Max):
+            return policy_mean(ahead, operator.selection(q)[1])
+        return best(jnp.where(q > -jnp.inf, ahead + (q - value[:, None]), 0))[0]
+
+    discount = operator.discount
+    assert isinstance(discount, VaryingDiscount)
+    at_most = jnp.full_like(later, (1 - discount.least_leak) * magnitude(later))
+    return error + when(discount.grows, through_the_actions, at_most)
+
+
+def _discounted_tails(terms: Array, logs: Array, depth: int) -> Array:
+    """Each step's terms plus the discounted later ones, given the logarithm of each discount.
+
+    They are summed in pairs: one by one, a million float32 steps lose 1%.
+    """
     terms, steps = lax.stop_gradient(terms), jnp.arange(terms.shape[1], dtype=jnp.int32)
 
-    def double(k: Array, tails: Array) -> Array:
-        stride = 1 << k
-        later = tails.at[:, steps + stride].get(mode="fill", fill_value=0)
-        return tails + jnp.exp(stride.astype(tails.dtype) * jnp.log1p(-delta)) * later
+    def double(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        tails, logs = state
+        later, more = (x.at[..., steps + (1 << k)].get(mode="fill", fill_value=0) for x in state)
+        return tails + jnp.where(later == 0, 0, jnp.exp(logs)[None] * later), logs + more
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(depth), double, terms) if depth else terms
+    if not depth:
+        return terms
+    return lax.fori_loop(jnp.int32(0), jnp.int32(depth), double, (terms, varying(logs, terms)))[0]

@@ -27,6 +27,7 @@ from jaxdp.model.checked import Model
 from jaxdp.model.checks import as_policy, as_values
 from jaxdp.model.mdp import MDP
 from jaxdp.operators.parameters import Parameters
+from jaxdp.operators.timed_steps import without_last_lumps
 from jaxdp.solvers.arguments import given, model_of
 from jaxdp.xla.control import varying, when
 from jaxdp.xla.reductions import anywhere
@@ -99,6 +100,8 @@ def solve_average(
 ) -> Solution:
     """The best long-run reward per step, `.gain`, or that of `policy`; `.v` is the bias.
 
+    If the model has durations or rates, the gain is per unit of time.
+
     `tol` and `error_bound` are about the gain, which must be the same from every state, unless
     `multichain`: then `.gain` is `[S]`, and `.v` is the returned policy's bias, up to
     a constant in each recurrent class.
@@ -107,6 +110,11 @@ def solve_average(
         raise ValueError(
             "terminal_value is paid once, so it has no part in the average reward; "
             "use solve, or mdp.replace(terminal_value=None)"
+        )
+    if isinstance(mdp, MDP) and mdp.discount is not None:
+        raise ValueError(
+            "the average reward counts all times alike, so it has no use for the model's discount; "
+            "use solve, or mdp.replace(discount=None)"
         )
     if isinstance(mdp, MDP) and mdp.dead_ends:
         raise ValueError(
@@ -185,9 +193,12 @@ def _run(
 ) -> Solution:
     model, criterion = model_of(mdp), None
     if switch(must_end, "must_end"):
-        if is_concrete(gamma) and number(gamma, "gamma") != 1:
+        if is_concrete(gamma) and not Parameters.of(gamma, None).is_one:
             raise ValueError(f"must_end is for total reward, so gamma must be 1, not {gamma}")
-        criterion = Total(ends=_ends(model))
+        if mdp.discount is not None:
+            raise ValueError("must_end is for total reward, so the model may have no discount=")
+        model, pays = without_last_lumps(model)
+        criterion = Total(ends=_ends(model) & (pays ^ True))
     return carried_out(posed(method, model, gamma, options, criterion, policy, policy0))
 
 
@@ -211,10 +222,11 @@ def posed(
     """The user's arguments, as the driver takes them."""
     parameters = Parameters.of(gamma, options.get("temperature"))
     settings = _settings(method, model, policy0, options)
-    criterion = criterion or (Total() if parameters.may_be_one(model) else Discounted())
+    parameters = parameters.replace(is_average=isinstance(criterion, Average))
     # However short the horizon, a tight tol or a stalled textbook method needs the certificate.
     is_plain = not (settings.has_tol or method.is_textbook)
     parameters = parameters.with_horizon(model, Horizon.SHORT if is_plain else Horizon.MODERATE)
+    criterion = criterion or (Total() if parameters.may_be_one else Discounted())
     policy = None if policy is None else as_policy(policy, *model.rewards.shape)
     return Problem(model, parameters, criterion, policy, settings).in_order()
 

@@ -42,7 +42,8 @@ def reach(
 ) -> Solution:
     """`.v` is the best chance of entering `goal` before `avoid`, and `.policy` attains it.
 
-    Rewards count only where they forbid an action. Chances of 0 and 1 are exact.
+    Rewards count only where they forbid an action, and discounts and durations not at all. Chances
+    of 0 and 1 are exact.
 
     >>> coin = jaxdp.MDP([[[0, 0.5, 0.5]], [[0, 1, 0]], [[0, 0, 1]]], [0, 0, 0])
     >>> jaxdp.reach(coin, [1]).v.tolist()
@@ -94,7 +95,7 @@ class Question(Tree):
         # A reward that the checks refuse stays, so that they can name it.
         R = lax.stop_gradient(self.model.rewards)
         model = self.model.replace(rewards=jnp.where(jnp.isfinite(R), 0, R), reward_error=None)
-        return model.replace(dead_ends=False).ending(
+        return model.replace(dead_ends=False, timing=None).ending(
             ends, jnp.where(wins, prize, 0).astype(R.dtype)
         )
 

@@ -12,9 +12,12 @@ from jaxdp.core.tree import Tree, static
 from jaxdp.model.arguments import as_transitions
 from jaxdp.model.checked import Model
 from jaxdp.model.checks import as_policy, policy_checks
+from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.masks import still_allowed
-from jaxdp.model.mdp import MDP
+from jaxdp.model.mdp import MDP, NEW_RATES
+from jaxdp.model.shocks import are_several, rank
 from jaxdp.model.transitions import Transitions
+from jaxdp.operators.parameters import Parameters
 from jaxdp.operators.policy import effective
 from jaxdp.solvers.arguments import model_of
 
@@ -25,6 +28,7 @@ class Stages(Tree):
     Attributes:
         allowed: The pairs that `rewards` may use.
         stops: Whether the dead ends of each step count as terminal states.
+        are_shocks: Whether `transitions` replace only the shocks of an exogenous model.
     """
 
     model: Model
@@ -34,6 +38,7 @@ class Stages(Tree):
     transitions: Transitions | None
     horizon: int | None = static()
     stops: bool = static(default=False)
+    are_shocks: bool = static(default=False)
 
     @classmethod
     def of(
@@ -73,25 +78,25 @@ class Stages(Tree):
     def _as_given(
         cls, mdp: MDP, T: int | None, policy: Any, rewards: Any, transitions: Any
     ) -> Self:
-        model, allowed = model_of(mdp), None
+        model, allowed, are_shocks = model_of(mdp), None, False
         (S, A), dtype = model.rewards.shape, model.rewards.dtype
         if rewards is not None:
             rewards = as_floats(rewards, "rewards").astype(dtype)
+            if isinstance(P := model.stored, Exogenous) and rewards.ndim > 3:
+                rewards = jax.vmap(P.by_pair)(rewards)
             if rewards.shape != (T, S, A):
                 raise ValueError(f"rewards must have shape {(T, S, A)}, not {rewards.shape}")
             allowed = still_allowed(rewards, model.rewards, mdp.explicit_mask)
             model = model.replace(reward_error=None)
         if transitions is not None:
-            transitions = as_transitions(transitions, "transitions", mdp.normalize)
-            batch, *sizes = transitions.layout()
-            if batch != (T,) or sizes not in ([S, A], [None, None]):
-                raise ValueError(
-                    f"transitions must be {T} steps of {S} states and {A} actions, "
-                    f"not {batch} steps of {sizes}"
-                )
-            transitions = transitions.astype(dtype)
+            if mdp.has_rates:
+                raise ValueError(NEW_RATES)
+            are_shocks = _are_shocks(transitions, model.stored)
+            transitions = Exogenous(transitions) if are_shocks else transitions
+            transitions = as_transitions(transitions, "transitions", mdp.normalize).astype(dtype)
+            _check_size(transitions, model, T, are_shocks)
         policy = None if policy is None else as_policy(policy, S, A, T)
-        return cls(model, policy, rewards, allowed, transitions, T)
+        return cls(model, policy, rewards, allowed, transitions, T, are_shocks=are_shocks)
 
     @property
     def steps(self) -> int:
@@ -110,7 +115,9 @@ class Stages(Tree):
         if self.rewards is not None and self.allowed is not None:
             model = model.replace(rewards=jnp.where(self.allowed, self.rewards[t], -jnp.inf))
         if self.transitions is not None:
-            model = model.replace(stored=jax.tree.map(lambda x: x[t], self.transitions)).audited()
+            P = jax.tree.map(lambda x: x[t], self.transitions)
+            P = model.stored.replace(shock=P.shock) if self.are_shocks else P
+            model = model.replace(stored=P).audited()
         if self.policy is not None and self.policy_varies:
             return model, self.policy[t]
         return model, self.policy
@@ -134,6 +141,11 @@ class Stages(Tree):
         varies = self.policy_varies or self.rewards is not None or self.transitions is not None
         return jax.lax.map(status_at, jnp.arange(self.steps)) if varies else status_at(0)[None]
 
+    def time_checks(self, parameters: Parameters) -> list[Check]:
+        """The rules for a model from rates. A policy that varies may take any action."""
+        policy = None if self.policy_varies else self.policy
+        return parameters.time_checks(self.model, policy, self.horizon is not None)
+
     def status(self) -> Array:
         """The outcome of the checks on every step."""
         return self._statuses().max(initial=0)
@@ -150,6 +162,29 @@ class Stages(Tree):
             check._replace(describe=lambda *place, say=check.describe: prefix + say(*place))
             for check in model.checks() + _policy_checks(model, policy)
         ]
+
+
+def _are_shocks(transitions: Any, P: Transitions) -> bool:
+    """Whether these are `[T, Z, Z]` for an exogenous model, or one such for each of its chains."""
+    if not isinstance(P, Exogenous) or isinstance(transitions, Transitions):
+        return False
+    return rank(transitions) == 3 or (isinstance(transitions, tuple) and are_several(transitions))
+
+
+def _check_size(transitions: Transitions, model: Model, T: int | None, are_shocks: bool) -> None:
+    (S, A), (batch, *sizes) = model.rewards.shape, transitions.layout()
+    if batch != (T,) or sizes not in ([S, A], [None, None]):
+        raise ValueError(
+            f"transitions must be {T} steps of {S} states and {A} actions, "
+            f"not {batch} steps of {sizes}"
+        )
+    if not isinstance(transitions, Exogenous):
+        return
+    if not are_shocks:
+        return transitions.check_size(S, A)
+    assert isinstance(model.stored, Exogenous)
+    if (found := transitions.num_shocks) != (Z := model.stored.num_shocks):
+        raise ValueError(f"transitions must be the shocks [{T}, {Z}, {Z}], but have {found} states")
 
 
 def _policy_checks(model: Model, policy: Array | None) -> list[Check]:
