@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-SUITES = ("core", "targets", "wide", "graph", "forms", "interfaces", "gpu")
+SUITES = ("core", "targets", "wide", "graph", "forms", "caution", "interfaces", "gpu")
 
 
 def parse():

@@ -1,10 +1,13 @@
 """Exact dynamic programming for finite MDPs on JAX."""
 
-from jaxdp import plot, problems
+from jaxdp import plot, problems, risk
 from jaxdp.analysis.occupancy import occupancy
 from jaxdp.analysis.simulation import simulate
 from jaxdp.analysis.stationary import stationary
 from jaxdp.analysis.trajectory import Trajectory
+from jaxdp.analysis.worst_case import worst_case
+from jaxdp.constrained.solution import ConstrainedSolution
+from jaxdp.constrained.solve import solve_constrained
 from jaxdp.core.status import ConvergenceError, Status
 from jaxdp.devices import split_batch, split_states
 from jaxdp.driver.solution import Solution
@@ -39,6 +42,7 @@ from jaxdp.solvers.steps import bellman, greedy, q_values
 __version__ = "0.1.0"
 __all__ = [
     "MDP",
+    "ConstrainedSolution",
     "ConvergenceError",
     "Exogenous",
     "Grid",
@@ -69,9 +73,11 @@ __all__ = [
     "q_values",
     "reach",
     "read_csv",
+    "risk",
     "simulate",
     "solve",
     "solve_average",
+    "solve_constrained",
     "split_batch",
     "split_states",
     "stack",
@@ -79,4 +85,5 @@ __all__ = [
     "to_frame",
     "truncated_policy_iteration",
     "value_iteration",
+    "worst_case",
 ]

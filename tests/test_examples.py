@@ -131,3 +131,18 @@ def test_perishable_inventory(example):
     assert abs(jaxdp.bellman(general, v, 0.99) - v).max() <= 2 * bound + rounding
     np.testing.assert_allclose(example.mdp.R, general.R, rtol=1e-5)
     assert "with empty shelves, order 4" in example.printed
+
+
+def test_robust_treatment(example):
+    assert example.losses.min() > -1e-2
+    assert example.losses[8].mean() < example.losses[0].mean() / 4
+
+
+def test_frontier(example):
+    best, budgets = example.best.check(), example.budgets
+    assert (best.costs <= budgets * 1.001).all() and (np.diff(best.multipliers) < 0.1).all()
+    assert best.value[-1] == pytest.approx(
+        example.lake.start @ jaxdp.solve(example.lake, 1.0).v, 1e-4
+    )
+    slopes = np.diff(best.value) / np.diff(budgets)
+    assert (slopes < best.multipliers[:-1] + 1).all() and (slopes > best.multipliers[1:] - 1).all()

@@ -70,7 +70,8 @@ def occupancy(
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _occupancy(walk: Walk, normalize: bool, per_step: bool) -> tuple[Array, Array]:
     if walk.stages.horizon is None:
-        visits, status = _endless_visits(walk)
+        visits, status = endless_visits(walk, walk.status())
+        visits = _in_time(visits, walk.parameters, walk.stages.model)
     else:
         visits, status = _finite_visits(walk, per_step), walk.status()
     if normalize:
@@ -79,7 +80,10 @@ def _occupancy(walk: Walk, normalize: bool, per_step: bool) -> tuple[Array, Arra
     return reported(visits, status)
 
 
-def _endless_visits(walk: Walk) -> tuple[Array, Array]:
+def endless_visits(
+    walk: Walk, status: Array, by_state: Array | bool = False
+) -> tuple[Array, Array]:
+    """The discounted steps that each pair takes. With `by_state`, rare ones are right too."""
     model, parameters, (chain, probs) = walk.stages.model, walk.parameters, walk.chain()
     fixed, stops = lax.stop_gradient(chain), model.terminal
     if parameters.may_be_one or parameters.may_grow:
@@ -88,16 +92,16 @@ def _endless_visits(walk: Walk) -> tuple[Array, Array]:
     else:
         is_endless, is_unforeseen = jnp.bool_(False), fixed.discount.is_one
     status = first_failure(
-        walk.status(),
+        status,
         status_if(is_unforeseen, Status.TRACED_GAMMA_ONE),
         status_if(is_endless, Status.UNBOUNDED),
     )
-    visits = state_visits(chain, walk.law(), stops, status == 0, fixed.discount.grows)
+    visits = state_visits(chain, walk.law(), stops, status == 0, fixed.discount.grows | by_state)
     if parameters.may_grow:
         # If the sum has no limit, the equation that it would solve has no solution of one sign.
         has_diverged = is_met & (fixed.discount.leak[:, 0] < 0) & ~(visits >= 0)
         status = first_failure(status, status_if(has_diverged, Status.UNBOUNDED))
-    return _in_time(visits[:, None] * probs, parameters, model), status
+    return visits[:, None] * probs, status
 
 
 def _ends(model: Model, chain: BellmanOperator, starts: Array) -> tuple[Array, Array, Array]:

@@ -107,6 +107,20 @@ class Status(enum.IntEnum):
         "or use float64",
     )
 
+    BAD_RISK = (
+        22,
+        "a parameter of risk= is out of its range, or an interval holds no distribution; or the "
+        "model has what risk= can't take: discounts above 1 for ever, or values of -inf with a "
+        "measure that could avoid or add them",
+    )
+    UNSETTLED = (
+        23,
+        "under this risk no answer could be proved: the process may go on for ever, or for "
+        "average reward fall into classes with different gains; use gamma < 1",
+    )
+    INFEASIBLE = 24, "no policy keeps within the budgets; raise them"
+    BAD_BUDGET = 25, "a cost isn't finite, or lies on a terminal state, or a budget is NaN"
+
     def advice_in(self, dtype: Any) -> str:
         """The advice for a solve that ran in this precision."""
         return _IN_FLOAT64.get(self, self.advice) if dtype == np.float64 else self.advice

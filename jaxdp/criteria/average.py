@@ -75,6 +75,8 @@ class Average(Criterion[BellmanOperator]):
     ) -> Array:
         """A closed set's gain is a mean of its residuals, so two sets may prove to differ."""
         (rule, residual), R, error = improvement, operator.R, backup.rounding_error
+        if not operator.expectation.keeps_support:
+            return jnp.int32(Status.CONVERGED)  # no set is sure to be closed
 
         def search(_: Array) -> Array:
             policy = likely(rule.policy)

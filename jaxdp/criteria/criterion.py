@@ -116,6 +116,10 @@ class Criterion(Tree, Generic[Reduced]):
         """Whether `reduce` found no more than `presume` does."""
         return jnp.bool_(True)
 
+    def has_traps(self) -> Array:
+        """Whether `reduce` found states from which the process may never end."""
+        return jnp.bool_(False)
+
     def adapt(
         self, given: BellmanOperator, reduced: Reduced, method: Method, start: Start
     ) -> tuple[Reduced, Start]:
@@ -165,6 +169,8 @@ class Criterion(Tree, Generic[Reduced]):
         if operator.reward_error is None:
             return jnp.zeros((), operator.R.dtype)
         errors = pick(jnp.broadcast_to(operator.reward_error, operator.R.shape), policy)
+        if not operator.expectation.is_linear:  # the worst case may dwell on the largest
+            return magnitudes(errors)[0]
         return rough_sums(errors)[0] * (1 / len(errors))
 
     def confirm(self, operator: BellmanOperator, v: Values, q: Array, bound: Array) -> Array | None:

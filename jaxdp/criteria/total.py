@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxdp.core.rounding import default_tolerance
 from jaxdp.core.status import Status, first_failure, status_if
+from jaxdp.core.tree import static
 from jaxdp.criteria.criterion import GUESSED_HORIZON, Criterion, ErrorBound, FixedPoint
 from jaxdp.criteria.discounted import macqueen
 from jaxdp.graph.episodes import EndComponents, absorbing, decompose, presume
@@ -36,11 +37,13 @@ class Total(Criterion[StoppingOperator]):
         graph: It is there once the model has been reduced, unless it was known before.
         ends: If given, an episode must reach one of these states: no free loop will do.
         worth: What stopping pays.
+        may_discount: Whether gamma may be below 1 though there are `ends`, which then have no part.
     """
 
     graph: EndComponents = None  # type: ignore[assignment]
     ends: Array | None = None
     worth: Array | None = None
+    may_discount: bool = static(default=False)
     searches: ClassVar[bool] = True
     often_needs_certificate: ClassVar[bool] = True
     may_dawdle: ClassVar[bool] = True
@@ -59,7 +62,9 @@ class Total(Criterion[StoppingOperator]):
 
     def check(self, operator: BellmanOperator) -> Array:
         discount = operator.discount
-        status = status_if(self.must_end & ~discount.is_one, Status.BAD_GAMMA)
+        status = status_if(
+            ~discount.is_one & (self.must_end and not self.may_discount), Status.BAD_GAMMA
+        )
         return first_failure(status, status_if(discount.is_unforeseen, Status.TRACED_GAMMA_ONE))
 
     def reduce(self, operator: BellmanOperator, needed: Array) -> tuple[Self, StoppingOperator]:
@@ -83,14 +88,18 @@ class Total(Criterion[StoppingOperator]):
             graph.improper | (graph.component != jnp.arange(len(graph.component), dtype=jnp.int32))
         )
 
+    def has_traps(self) -> Array:
+        return anywhere(self.graph.improper)
+
     def _moves(self, operator: BellmanOperator) -> Graph:
         return Graph(operator.P, self.listing, operator.R.dtype)
 
     def _free(self, operator: BellmanOperator) -> Array:
         """The pairs that pay nothing. Under a soft maximum only an end earns no entropy."""
-        P, R = operator.P, operator.R
+        P, R, expectation = operator.P, operator.R, operator.expectation
         return (
             (R == 0)
+            & expectation.is_sure()
             & (operator.discount.exits is None or operator.discount.leak == 0)
             & (not operator.selection.is_stochastic or absorbing(P, R)[:, None])
         )
@@ -111,12 +120,14 @@ class Total(Criterion[StoppingOperator]):
         is_needless = graph.risky if self.must_end else graph.risky & ~graph.improper[:, None]
         R = jnp.where(graph.free | is_needless, -jnp.inf, operator.R)
         _, highest = extremes(operator.selection(R)[0])
+        # With growth or a measure of risk, what steps cost doesn't bound how many there are.
+        is_telling = ~operator.discount.grows & operator.expectation.is_linear
         reduced = StoppingOperator(
             **vars(operator.replace(R=R)),
             stop=jnp.where(graph.may_stop, self._worth, -jnp.inf).astype(R.dtype),
             component=graph.component,
             ignored=jnp.zeros(len(R), bool),
-            least_cost=jnp.where(operator.discount.grows, -abs(highest), -highest),
+            least_cost=jnp.where(is_telling, -highest, -abs(highest)),
             margin=jnp.zeros_like(highest),
         )
         return self.replace(graph=graph), reduced
@@ -229,6 +240,8 @@ class Total(Criterion[StoppingOperator]):
         most_passes: Array,
     ) -> Array:
         """A closed set with no negative residual, in which some step pays, is unbounded."""
+        if not operator.expectation.is_linear:  # the worst case may avoid the step that pays
+            return jnp.int32(Status.CONVERGED)
         (rule, residual), R = improvement, operator.R
         stops, source = exits(rule)
         needed &= operator.discount.is_one

@@ -31,6 +31,7 @@ from jaxdp.xla.control import placeholder, repeat, select, true_unless_batched, 
 from jaxdp.xla.fusion import together
 
 LONGEST_ROW = 4096  # whose rounding, at worst, stays within the tolerance over a short horizon
+FAR_OFF = 0.1  # of an answer: rounding alone seldom leaves such a bound
 REWARD_SHARE, ENTROPY_SHARE = 0.1, 0.01  # an answer of 0 counts as this part of a step's worth
 
 
@@ -50,6 +51,9 @@ def run_and_certify(
     if _needs_no_certificate(operator):
         result = iterate(criterion, method, main, monitor, jnp.bool_(True))
         return _judged_leniently(criterion, operator, stopping, result)
+    main = main._replace(
+        operator=main.operator.replace(expectation=operator.expectation.ready_for_errors())
+    )
 
     def is_unfinished(state: Certification) -> Array:
         return state.is_unfinished(stopping)
@@ -66,7 +70,7 @@ def run_and_certify(
         def next_run(_: Run) -> Run:
             return _with_P(None, error_run(criterion, operator, main, state))
 
-        run = _with_P(operator.P, when(~state.is_main_next, next_run, _with_P(None, main)))
+        run = _with_P(operator, when(~state.is_main_next, next_run, _with_P(None, main)))
         is_needed = true_unless_batched(is_unfinished(state))
         last = iterate(
             criterion, with_handover(method, run.is_main), run, state.last.monitor, is_needed
@@ -115,8 +119,21 @@ def confirmed(
             error_bound=bound, loss_bound=factor * answer.loss_bound, status=status
         )
     is_unexplained = is_among(answer.status, Status.PRECISION, Status.STALLED)
+    if not operator.expectation.is_linear:
+        return _unless_unsettled(criterion, operator, settings, answer)
     cause = criterion.explain(operator, answer.v, answer.rule.policy, is_unexplained)
     return answer if cause is None else answer._replace(status=first_failure(cause, answer.status))
+
+
+def _unless_unsettled(
+    criterion: Criterion, operator: BellmanOperator, settings: Settings, answer: Estimate
+) -> Estimate:
+    """Undiscounted, a worst case may keep the process from ending, or split it into classes."""
+    is_lost = is_among(answer.status, Status.PRECISION, Status.STALLED, Status.OVERFLOW)
+    is_lost &= settings.certifies & ~(answer.error_bound < FAR_OFF * answer.size)
+    is_lost |= (answer.status == Status.GAIN_VARIES) | criterion.has_traps()
+    unsettled = status_if(is_lost & operator.discount.is_one, Status.UNSETTLED)
+    return answer._replace(status=first_failure(unsettled, answer.status))
 
 
 def _needs_no_certificate(operator: BellmanOperator) -> bool:
@@ -148,6 +165,10 @@ def _judged(result: Result, tolerance: Array, stretch: float) -> Result:
     return result._replace(answer=answer._replace(status=status))
 
 
-def _with_P(P: Any, run: Run) -> Run:
-    """All runs have the same P, which a branch would copy."""
-    return run._replace(operator=run.operator.replace(P=P))
+def _with_P(source: Any, run: Run) -> Run:
+    """With an operator's P, or with none. All runs have the same, which a branch would copy."""
+    operator = run.operator.replace(P=source and source.P)
+    if not operator.expectation.is_linear:
+        rows = source and source.expectation.rows
+        operator = operator.replace(expectation=operator.expectation.replace(rows=rows))
+    return run._replace(operator=operator)

@@ -19,6 +19,7 @@ from jaxdp.linear.system import LinearSystem
 from jaxdp.linear.verified import solve_verified
 from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.operators.by_state import spans_many_scales
+from jaxdp.operators.expectation import Expectation
 from jaxdp.operators.policy import DecisionRule, as_probs
 from jaxdp.operators.varying import Durations
 from jaxdp.xla.arrays import pick
@@ -70,10 +71,10 @@ def _implicit_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
     def equation(operator: BellmanOperator, root: Root) -> tuple[Array, Array]:
         """The residual and the action values. Only their derivatives are ever computed."""
         excess = with_derivative_of(jnp.zeros_like(known.q), operator.row_totals())
-        future = operator.expect(root.w) + root.level * excess
+        future, discount = operator.expect(root.w), operator.discount
         future = with_derivative_of(jnp.where(ok & allowed, future, 0), future)
-        discount = operator.discount
-        q = operator.unmasked_q(future, discount.leak * root.level + discount.charge(root.gain))
+        charge = discount.leak * root.level + discount.charge(root.gain)
+        q = operator.unmasked_q(future, charge - discount(root.level * excess))
         q = jnp.where(allowed, with_derivative_of(known.q, q), known.q)
         value = operator.selection.locally(q, probs)
         return (value if rule.stops is None else jnp.where(rule.stops & ok, 0, value)) - root.w, q
@@ -133,7 +134,7 @@ def _has_resolved_differences(
     if system.is_relative:
         return jnp.bool_(True)
     tolerance = LENIENCY * default_tolerance(w.dtype)
-    spread = operator.expectation.of_change(system.chain, w)[1][:, 0]
+    spread = Expectation().of_change(system.chain, w)[1][:, 0]
     terms = spread + abs(operator.selection.mean(operator.R, policy))
     excess = jnp.where(system.stopping, 0, roundoff(w.dtype) * abs(w) - tolerance * terms)
     needed = ok & operator.discount.is_one & anywhere(excess > 0)

@@ -28,7 +28,7 @@ def or_last_resort(
     future: Array | None,
 ) -> tuple[Estimate, Array | None]:
     """The answer and its E w[s']; or, if rounding has defeated it, the first that succeeds."""
-    if operator.selection.is_stochastic:
+    if operator.selection.is_stochastic or not operator.expectation.is_linear:
         return answer, future
     eliminator = Eliminator(operator.linear_system(answer.rule, answer.v.w))
     resorts: list[Callable[..., Estimate]] = []

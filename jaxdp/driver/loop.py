@@ -11,6 +11,7 @@ from jaxdp.criteria.criterion import Criterion, ErrorBound
 from jaxdp.driver.monitor import Monitor
 from jaxdp.driver.run import Estimate, Run
 from jaxdp.driver.stopping import Progress, Standing, StoppingRule, first_look, judge
+from jaxdp.methods.adversary import held_until_settled
 from jaxdp.methods.method import Method
 from jaxdp.operators.bellman import Backup, BellmanOperator, Improvement, Values
 from jaxdp.operators.by_state import StateErrors, resolve
@@ -59,6 +60,9 @@ def iterate(
             criterion, operator, stopping, backup, state.progress
         )
         improvement = _improve(method, run, unsolved, state.rule, is_first)
+        if not operator.expectation.is_linear:
+            waits = ~is_first & method.waits(state.memory)
+            improvement = held_until_settled(operator, unsolved, state.rule, improvement, waits)
         is_rounding = operator.is_by_state & (unsolved.greedy.residual == 0)
         improvement = improvement._replace(residual=jnp.where(is_rounding, 0, improvement.residual))
         progress = judge(

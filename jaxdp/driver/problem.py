@@ -113,6 +113,7 @@ class Problem(Tree):
             if policy is not None:
                 checks += policy_checks(policy, model.rewards, model.idle)
         checks += self.parameters.time_checks(model, self.policy, is_finite=False)
+        checks += self.parameters.risk_checks(model, False, is_endless=True)
         if settings.v0 is not None:
             checks += value_checks(model.ended(settings.v0), "v0")
         broken = jnp.logical_not((settings.tol >= 0) & (settings.max_iterations >= 0))
@@ -131,6 +132,7 @@ class Problem(Tree):
             not (order and order.is_layered)
             or is_watched
             or is_soft
+            or self.parameters.risk
             or self.criterion.is_one_number
         ):
             return self

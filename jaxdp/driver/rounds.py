@@ -103,6 +103,11 @@ class Certification(NamedTuple):
         return self.polishes & (self.answer.relative_error == jnp.inf)
 
     @property
+    def is_linearised(self) -> Array:
+        """Whether it keeps the answer's own worst case, under a measure of risk."""
+        return self.polishes & ~self.restarts
+
+    @property
     def is_faithful(self) -> Array:
         """Whether this round tries to prove the answer as it is, with its own policy."""
         return self.answer.is_by_state & (self.plan.attempt <= FAITHFUL_ATTEMPTS)
@@ -152,8 +157,11 @@ def error_run(
         tried = jnp.where(state.is_faithful, answer.rule.policy, state.last.answer.rule.policy)
         is_alone = is_lower & (is_first | state.is_faithful) & ~state.polishes
         R = jnp.where(is_alone & (as_probs(tried, R) == 0), -jnp.inf, R)
+    # Polishing needs an equation without the noise of a worst case that is found anew.
+    expectation, at_zero = operator.expectation.of_error(operator.P, v.w, state.is_linearised)
     equation = operator.replace(
-        R=R,
+        R=R - at_zero,
+        expectation=expectation,
         reward_error=None if operator.reward_error is None else jnp.zeros((), dtype),
     )
 
@@ -168,8 +176,11 @@ def error_run(
     # Where dawdling is free, margins may add up without end. The last resort needs none.
     has_resort = ~anywhere(criterion.lowest_values(operator) == -jnp.inf) & (R.shape[1] > 1)
     is_bounded = has_resort & ~state.polishes & (not operator.selection.is_stochastic)
+    most_rounding = jnp.where(is_bounded, HOPELESS * margin, jnp.inf)
+    if not expectation.is_linear:  # its noise may keep a run from its floor, so cut its patience
+        most_rounding = jnp.where(state.polishes, jnp.inf, jnp.finfo(dtype).max).astype(dtype)
     stopping = main.stopping.replace(
-        most_rounding=jnp.where(is_bounded, HOPELESS * margin, jnp.inf),
+        most_rounding=most_rounding,
         tol=tol,
         has_tol=~state.polishes,
         max_iterations=jnp.maximum(main.stopping.max_iterations, LEAST_ITERATIONS),
@@ -209,11 +220,16 @@ def close_round(
     )
     afresh = new._replace(errors=jax.tree.map(jnp.maximum, upper.errors, lower.errors))
     new = select(polishes, select(state.restarts, afresh, _polished(operator, old, new)), proved)
+    if not operator.expectation.is_linear:  # the next round proves it, with a free worst case
+        new = new._replace(error_bound=jnp.where(state.is_linearised, jnp.inf, new.error_bound))
     if operator.selection.is_stochastic:
         new = _with_regret(operator, new, margin)
 
     is_unproven = old.error_bound == jnp.inf
-    is_better = new.has_finished & ((new.error_bound < old.error_bound) | is_unproven | polishes)
+    # Small values that are right aren't given up for a bound that is hardly better.
+    spoils = (new.relative_error == jnp.inf) & (old.relative_error < jnp.inf)
+    is_tighter = new.error_bound < jnp.where(spoils, old.error_bound / 2, old.error_bound)
+    is_better = new.has_finished & (is_tighter | is_unproven | polishes)
     # A margin that is too wide makes a cheap loop pay, so only the last failure is believed.
     is_last = (plan.attempt == ATTEMPTS) & ~polishes
     has_failed = is_last & is_unproven & criterion.believes(operator, new.status)

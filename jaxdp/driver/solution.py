@@ -1,7 +1,8 @@
 """What solvers return."""
 
 from collections import Counter
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -99,26 +100,8 @@ class Solution(Tree):
 
     def check(self) -> Self:
         """Return the solution, or raise `ConvergenceError`, listing the members that failed."""
-        if not is_concrete(self.status):
-            raise TypeError("check() needs concrete values; call it outside jit and vmap")
-        status = np.asarray(self.status)
-        if not status.any():
-            return self
-        if status.ndim == 0:
-            reached = (
-                f"error bound {float(self.error_bound):.3g} after {self.iterations} iterations"
-            )
-            reason = Status(int(status))
-            raise ConvergenceError(
-                f"{reason.name} ({reached}): {reason.advice_in(self.v.dtype)}", self
-            )
-        lines = [f"{np.count_nonzero(status)} of {status.size} members failed:"]
-        for reason in map(Status, np.unique(status[status != 0])):
-            places = np.argwhere(status == reason)
-            members = [tuple(p) if len(p) > 1 else p[0] for p in places[:20].tolist()]
-            more = f" and {len(places) - 20} more" if len(places) > 20 else ""
-            lines.append(f"  {reason.name} at {members}{more}: {reason.advice_in(self.v.dtype)}")
-        raise ConvergenceError("\n".join(lines), self)
+        raise_failures(self, lambda reason: reason.advice_in(self.v.dtype))
+        return self
 
     def __repr__(self) -> str:
         if not (hasattr(self.status, "ndim") and is_concrete(self)):
@@ -135,3 +118,25 @@ class Solution(Tree):
                 text = np.array2string(np.asarray(array), 200, 4, True, threshold=8, edgeitems=3)
                 parts.append(f"{name}={text}" if array.ndim < 2 else f"{name}.shape={array.shape}")
         return f"Solution({', '.join(parts)})"
+
+
+def raise_failures(solution: Any, advice: Callable[[Status], str]) -> None:
+    """Raise `ConvergenceError` if the solution, or any member of a batch, has failed."""
+    if not is_concrete(solution.status):
+        raise TypeError("check() needs concrete values; call it outside jit and vmap")
+    status = np.asarray(solution.status)
+    if not status.any():
+        return
+    if status.ndim == 0:
+        reached = (
+            f"error bound {float(solution.error_bound):.3g} after {solution.iterations} iterations"
+        )
+        reason = Status(int(status))
+        raise ConvergenceError(f"{reason.name} ({reached}): {advice(reason)}", solution)
+    lines = [f"{np.count_nonzero(status)} of {status.size} members failed:"]
+    for reason in map(Status, np.unique(status[status != 0])):
+        places = np.argwhere(status == reason)
+        members = [tuple(p) if len(p) > 1 else p[0] for p in places[:20].tolist()]
+        more = f" and {len(places) - 20} more" if len(places) > 20 else ""
+        lines.append(f"  {reason.name} at {members}{more}: {advice(reason)}")
+    raise ConvergenceError("\n".join(lines), solution)

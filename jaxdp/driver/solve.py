@@ -28,20 +28,30 @@ def solve(problem: Problem) -> Solution:
     """The solution. A failure is reported in its status."""
     status = first_failure(problem.model.status, status_of(problem.checks()))
     given, (problem, trapped) = problem, without_dead_ends(problem.in_effect())
-    operator = with_ends_at_rest(problem.parameters.operator(problem.model))
+    operator, outcome = find(problem, operator_of(problem), status)
+    root, rule, _ = outcome.fixed_point
+    return report(
+        given, trapped, outcome, differentiable(operator, root, rule, outcome.status == 0)
+    )
+
+
+def operator_of(problem: Problem) -> BellmanOperator:
+    """The model's Bellman operator."""
+    return with_ends_at_rest(problem.parameters.operator(problem.model))
+
+
+def find(
+    problem: Problem, operator: BellmanOperator, status: Array
+) -> tuple[BellmanOperator, Outcome]:
+    """The operator that the criterion asks about, and the search for its fixed point."""
     criterion = problem.criterion.replace(listing=problem.listing(operator.discount))
     settings = problem.settings.in_units_of(operator.discount)
     operator = criterion.operator(operator, problem.policy)
     status = first_failure(status, criterion.check(operator))
 
     # A progress bar follows a whole batch; otherwise `vmap` takes a chunk at a time.
-    find = search if settings.progress else in_chunks(search, operator.workspace, rereads=True)
-    outcome = find(*lax.stop_gradient((criterion, operator, settings, status)))
-
-    root, rule, _ = outcome.fixed_point
-    return report(
-        given, trapped, outcome, differentiable(operator, root, rule, outcome.status == 0)
-    )
+    chunked = search if settings.progress else in_chunks(search, operator.workspace, rereads=True)
+    return operator, chunked(*lax.stop_gradient((criterion, operator, settings, status)))
 
 
 @jax.jit

@@ -150,6 +150,8 @@ def judge(
     horizon = jnp.where(bound.horizon < jnp.inf, bound.horizon, GUESSED_HORIZON)
     is_even = errors.over(horizon) <= default_tolerance(lag.dtype)
     is_spent = is_at_floor & (before.is_at_floor | (is_even & (expected <= tolerance)))
+    if not operator.expectation.is_linear:  # a measure may round more than the floor allows for
+        is_spent |= is_by_state & is_even & (before.idle > EARLY)
     has_arrived = (expected <= rule.target(bound, before, states)) & ~is_by_state
     has_ties = when(
         has_arrived & ~is_spent & ~rule.has_tol & before.is_running,
@@ -176,7 +178,10 @@ def judge(
         before.status,
         status_if(~jnp.isfinite(bound.residual + bound.size), Status.OVERFLOW),
         criterion.diagnose(operator, backup, improvement, is_suspect, passes),
-        status_if(is_in_vain, Status.PRECISION),
+        # With a measure of risk there is no other resort, and what was reached must do.
+        status_if(
+            is_in_vain, Status.PRECISION if operator.expectation.is_linear else Status.STALLED
+        ),
         status_if(is_stalled, Status.STALLED),
         status_if(is_capped & ~is_done & ~(is_even & (proven <= tolerance)), Status.MAX_ITERATIONS),
     )

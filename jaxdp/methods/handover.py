@@ -28,6 +28,9 @@ class Handover(Method):
     def incumbent(self, first: DecisionRule, current: DecisionRule) -> DecisionRule:
         return self.textbook.incumbent(first, current)
 
+    def waits(self, memory: Any) -> Array:
+        return jnp.where(self.is_main, self.textbook.waits(()), DEFAULT.waits(memory))
+
     def first_memory(self, backup: Backup) -> Any:
         return DEFAULT.first_memory(backup)
 
@@ -39,11 +42,13 @@ class Handover(Method):
         memory: Any,
         target_residual: Array,
     ) -> tuple[Values, Any]:
+        greedy = backup.greedy if operator.expectation.is_linear else improvement
+
         def textbook_step(_: Values) -> Values:
             return self.textbook.step(operator, backup, improvement, (), target_residual)[0]
 
         def default_step(_: Any) -> tuple[Values, Any]:
-            return DEFAULT.step(operator, backup, backup.greedy, memory, target_residual)
+            return DEFAULT.step(operator, backup, greedy, memory, target_residual)
 
         v = when(self.is_main, textbook_step, backup.v)
         return when(jnp.logical_not(self.is_main), default_step, (v, memory))

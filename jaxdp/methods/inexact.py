@@ -36,6 +36,7 @@ POLICY_FAULT = 4  # a residual this many times the last evaluation's is due to t
 SPREADING_BUDGET = 256  # while the policy holds steps back, less than this goes to sweeps alone
 LEAST_RISKS, RISKS_PER_SIDE = 32, 4  # generous, since exact evaluation may be far slower
 DIVERGED = 4  # the record is below twice the least residual, and the error spans twice its bound
+LEAP, MOST_LEAPS = 4, 3  # a rise of the residual by this factor, and how many are borne
 LEAST_CHARGE = 1 / 16  # of the greatest; one step that is hardly discounted mustn't set the level
 TRUST_RADIUS = 16.0  # at gamma 1, a step may be this many times the span of the values
 FIRST_TRUST_RADIUS = 1e4  # total reward starts from a policy that ends, so it is trusted further
@@ -47,15 +48,19 @@ class Safeguard(NamedTuple):
     record: Array
     risks_left: Array
 
-    def after(self, residual_norm: Array, operator: BellmanOperator) -> "Safeguard":
-        """The same, given the residual that the last step led to."""
+    def after(self, residual_norm: Array, before: Array, operator: BellmanOperator) -> "Safeguard":
+        """The same, given the residual that the last step led to, and the one before."""
         # Rising values can't have a residual beyond the error that they started with.
         has_diverged = residual_norm > DIVERGED * self.record * operator.discount.longest_horizon
         # There are enough for news to cross a square grid.
         allowance = LEAST_RISKS + RISKS_PER_SIDE * math.isqrt(len(operator.R))
         renewed = Safeguard(residual_norm, jnp.int32(allowance))
-        kept = Safeguard(self.record, jnp.where(has_diverged, 0, self.risks_left))
-        return select(residual_norm < self.record / 2, renewed, kept)
+        left, is_renewed = self.risks_left, residual_norm < self.record / 2
+        if not operator.expectation.is_linear:
+            # Against a worst case, leaps mean a cycle, to which any risk might lead back.
+            left -= jnp.where(residual_norm > LEAP * before, jnp.int32(allowance // MOST_LEAPS), 0)
+            is_renewed &= (self.risks_left > 0) | (self.record == jnp.inf)
+        return select(is_renewed, renewed, Safeguard(self.record, jnp.where(has_diverged, 0, left)))
 
 
 class Memory(NamedTuple):
@@ -89,6 +94,9 @@ class InexactPolicyIteration(Method):
     aim: ClassVar[float] = 1 / 16  # the last step is cheap, and buys a digit
     is_textbook: ClassVar[bool] = False
 
+    def waits(self, memory: Memory) -> Array:
+        return memory.safeguard.risks_left <= 0
+
     def first_memory(self, backup: Backup) -> Memory:
         zero, policy = jnp.zeros_like(backup.v.gain), backup.greedy.rule.policy
         return Memory(
@@ -118,13 +126,19 @@ class InexactPolicyIteration(Method):
         may_level = operator.has_gain & jnp.logical_not(operator.is_by_state)
         is_cold = memory.is_empty & (backup.w_norm == 0) & may_level
         step = operator.discount_of(rule)
-        shift, residual, least, greatest = _lowered(
-            step, backup, residual, is_cold | (memory.has_extrapolated & may_level)
-        )
+        is_guess = memory.has_extrapolated & may_level
+        if not operator.expectation.is_linear:
+            # While the policy is held, the worst case is what improves, and it lowers the values.
+            is_held = self.waits(memory) & ~memory.is_empty
+            side = jnp.where(operator.expectation.is_averse & is_held, -1, 1).astype(w.dtype)
+            shifted = _shifted(step, residual, is_cold | (is_guess & is_held), side)
+        else:
+            shifted = _lowered(step, backup, residual, is_cold | is_guess)
+        shift, residual, least, greatest = shifted
         is_too_high = -least > backup.rounding_error
         norm = jnp.where(is_cold, jnp.maximum(greatest, -least), backup.residual_norm)
 
-        safeguard = memory.safeguard.after(norm, operator)
+        safeguard = memory.safeguard.after(norm, memory.residual_norm, operator)
         is_wary = safeguard.risks_left <= 0
         is_exact = is_wary | (operator.R.shape[1] == 1)  # one action leaves nothing to improve
         forcing = jnp.where(is_exact, 0, _forcing(memory, norm, policy))
@@ -157,7 +171,8 @@ class InexactPolicyIteration(Method):
             found = found._replace(x=jnp.where(has_failed, 0, found.x))
             shift, may_deflate = jnp.where(has_failed, 0, shift), may_deflate & ~has_failed
 
-        risk = (is_too_high | found.may_overshoot).astype(jnp.int32)
+        is_risky = is_too_high | found.may_overshoot | (not operator.expectation.is_linear)
+        risk = is_risky.astype(jnp.int32)
         memory = Memory(
             policy=policy,
             residual_norm=norm,
@@ -178,9 +193,14 @@ def _lowered(step: Discount, backup: Backup, residual: Array, is_wanted: Array) 
         shift = jnp.where(is_wanted, backup.least_residual, 0)
         ends = backup.least_residual, backup.greatest_residual
         return [shift, *(x - shift for x in (residual, *ends))]
+    return _shifted(step, residual, is_wanted, 1)
+
+
+def _shifted(step: Discount, residual: Array, is_wanted: Array, side: Array | int) -> list[Array]:
+    """The same, for any discount. On the `side` -1, it takes the greatest residual to 0."""
     one = jnp.ones((), residual.dtype)
     charges = jnp.maximum(step.charge(one), LEAST_CHARGE * step.greatest_charge(one))
-    shift = jnp.where(is_wanted, extremes(residual / charges)[0], 0)
+    shift = jnp.where(is_wanted, side * extremes(side * residual / charges)[0], 0)
     residual -= step.charge(shift)
     return [shift, residual, *extremes(residual)]
 

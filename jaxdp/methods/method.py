@@ -41,6 +41,10 @@ class Method(Tree):
         """The next iterate."""
         raise NotImplementedError
 
+    def waits(self, memory: Any) -> Array | bool:
+        """Whether to keep a policy until the worst case against it has settled; sweeps needn't."""
+        return False
+
     def incumbent(self, first: DecisionRule, current: DecisionRule) -> DecisionRule:
         """The rule that wins ties in the answer."""
         return first

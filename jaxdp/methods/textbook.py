@@ -48,6 +48,9 @@ class PolicyIteration(Method):
         change = solve_to_rounding(system, pi.residual)
         return Values(v.w + change, v.gain + system.gain(change))
 
+    def waits(self, memory: object) -> bool:
+        return True
+
     def incumbent(self, first: DecisionRule, current: DecisionRule) -> DecisionRule:
         return current
 

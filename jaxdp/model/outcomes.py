@@ -14,6 +14,7 @@ from jaxdp.core.rounding import mean_error
 from jaxdp.core.tree import Tree, is_concrete, static
 from jaxdp.model.computed import Computed, over_pairs
 from jaxdp.model.dense import Dense
+from jaxdp.model.exogenous import Exogenous
 from jaxdp.model.sparse import Sparse
 from jaxdp.model.split import Split
 from jaxdp.model.transitions import Transitions
@@ -50,6 +51,13 @@ class OutcomeRewards(Tree):
         """From an array that is shaped as the probabilities."""
         return cls(as_floats(values, "the rewards"))
 
+    @classmethod
+    def from_entries(cls, P: Any) -> "OutcomeRewards":
+        """The numbers that dense or sparse transitions hold in place of probabilities."""
+        if isinstance(P, Dense):
+            return cls(P.P)
+        return cls(P.probabilities, P.spill and P.spill.probabilities)
+
     def row(self, P: Transitions, state: Array, action: Array) -> Array:
         """The rewards of one pair, given the model's P."""
         P = self.source or _whole(P)
@@ -59,6 +67,8 @@ class OutcomeRewards(Tree):
             spill = P.spill and P.spill.replace(probabilities=self.spilled)
             return P.replace(probabilities=self.values, spill=spill).row(state, action)[1]
         assert self.values is not None
+        if isinstance(P, Exogenous):  # of a measure of risk, since such outcomes pay alike
+            return self.values[state % P.num_shocks]
         return self.values[state, action]
 
     def fit(self, old: Transitions, new: Transitions) -> bool:

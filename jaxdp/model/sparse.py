@@ -34,13 +34,17 @@ SPILL_COST = 2  # of an entry in the spill, relative to one in the padded arrays
 
 
 class Spill(Tree):
-    """The ends of a few long rows, cut into pieces: piece i belongs to (states[i], actions[i])."""
+    """The ends of a few long rows, cut into pieces: piece i belongs to (states[i], actions[i]).
+
+    They come in the order of their pairs.
+    """
 
     states: Array
     actions: Array
     successors: Array
     probabilities: Array
     most_pieces: int = static()
+    rows: int = static()
 
     @property
     def width(self) -> int:
@@ -53,7 +57,20 @@ class Spill(Tree):
             as_indices(x, "successors") for x in (self.states, self.actions, self.successors)
         )
         p = as_probabilities(self.probabilities, "probabilities")
-        return Spill(s, a, onward, p, self.most_pieces)
+        return Spill(s, a, onward, p, self.most_pieces, self.rows)
+
+    def _is_first(self) -> Array:
+        return (jnp.diff(self.states, prepend=-1) != 0) | (jnp.diff(self.actions, prepend=-1) != 0)
+
+    def firsts(self) -> Array:
+        """The first piece of each long row."""
+        return jnp.nonzero(self._is_first(), size=self.rows)[0].astype(jnp.int32)
+
+    def with_rows(self, ends: Array) -> "Spill":
+        """With other probabilities: for each long row, all that `Sparse.row` takes from here."""
+        row = jnp.cumsum(self._is_first(), dtype=jnp.int32) - 1
+        piece = jnp.arange(len(row), dtype=jnp.int32) - lookup(self.firsts(), row)
+        return self.replace(probabilities=ends.reshape(self.rows, -1, self.width)[row, piece])
 
     def only(self, chosen: Array) -> "Spill":
         """The spill of a policy's chain, which has some of the pieces."""
@@ -234,9 +251,10 @@ class Sparse(Searchable):
     def row(self, state: Array, action: Array) -> tuple[Array, Array]:
         successors, p = self.successors[state, action], self.probabilities[state, action]
         if spill := self.spill:
-            own = (spill.states == state) & (spill.actions == action)
-            (pieces,) = jnp.nonzero(own, size=spill.most_pieces)
-            used = jnp.arange(spill.most_pieces) < own.sum()
+            A = self.successors.shape[1]
+            pairs, pair = spill.states * A + spill.actions, state * A + action
+            pieces = jnp.searchsorted(pairs, pair) + jnp.arange(spill.most_pieces, dtype=jnp.int32)
+            used = (pieces < len(pairs)) & (lookup(pairs, pieces) == pair)
             successors = jnp.append(successors, spill.successors[pieces])
             p = jnp.append(p, jnp.where(used[:, None], spill.probabilities[pieces], 0))
         return successors, p
@@ -326,6 +344,8 @@ def laid_out(rows: scipy.sparse.csr_array, S: int, A: int) -> tuple[list[Any], S
         done = K + piece * (np.arange(len(pair)) - (pieces.cumsum() - pieces)[pair])
         sizes = np.minimum(lengths[pair] - done, piece)
         successors, probabilities = block(np.flatnonzero(~kept), sizes, piece)
-        spill = Spill(pair // A, pair % A, successors, probabilities, int(pieces.max()))
+        spill = Spill(
+            pair // A, pair % A, successors, probabilities, int(pieces.max()), int(longer[K])
+        )
         kept, lengths = np.flatnonzero(kept), np.minimum(lengths, K)
     return [x.reshape(S, A, K) for x in block(kept, lengths, K)], spill

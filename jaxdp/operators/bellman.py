@@ -145,7 +145,8 @@ class BellmanOperator(Tree):
 
     def unmasked_q(self, future: Array, charge: Array | float) -> Array:
         """The same, unless an action is forbidden: its row of P may hold anything."""
-        return (self.R - charge) + self.discount(future)  # in this order, a tiny future counts
+        future = self.expectation.discounted(future, self.discount)
+        return (self.R - charge) + future  # in this order, a tiny future counts
 
     @jax.jit
     def backup(self, v: Values, is_zero: Array) -> Backup:
@@ -167,7 +168,12 @@ class BellmanOperator(Tree):
                 lambda: varying(then(jnp.zeros_like(self.R)), inputs),
             )
 
-        future = unless_zero(lambda future: future) if self.P.is_costly else None
+        if not self.expectation.vanishes_at_zero:
+            future = self.expect(v.w)
+        elif self.P.is_costly or not self.expectation.is_linear:
+            future = unless_zero(lambda future: future)
+        else:
+            future = None
         best, policy = unless_zero(select) if future is None else select(future)
         value, rule = self.decide(best, policy)
         residual = value - v.w
@@ -203,13 +209,19 @@ class BellmanOperator(Tree):
             mixing = (policy.shape[1] / 2 + 3) * self.selection.mean(sizes, policy)[:, None]
             error = mixing if error is None else error + mixing
         R = self.selection.mean(self.R, policy)[:, None]
-        P, discount = Followed(self.P, self.discount.tilted(policy)), self.discount.under(policy)
-        discount = discount.rows(np.s_[:, None])
-        return self.replace(P=P, R=R, discount=discount, selection=Max(), reward_error=error)
+        weights, discount = self.discount.tilted(policy), self.discount.under(policy)
+        return self.replace(
+            P=Followed(self.P, weights),
+            R=R,
+            discount=discount.rows(np.s_[:, None]),
+            selection=Max(),
+            expectation=self.expectation.follow(policy, weights),
+            reward_error=error,
+        )
 
     def compact(self) -> Self:
-        """The same operator, with the rows of a policy that it follows gathered."""
-        return self.replace(P=self.P.compact())
+        """The same operator, with the rows of a policy gathered, for runs without derivatives."""
+        return self.replace(P=self.P.compact(), expectation=self.expectation.fixed())
 
     def q_at(self, v: Values, future: Array | None = None) -> Array:
         """The action values at v, less the gain. `future` is E w[s'], if that is at hand."""
@@ -263,8 +275,7 @@ class BellmanOperator(Tree):
 
     def chain(self, rule: DecisionRule, w: Array) -> Transitions:
         """P_pi, the derivative of T_pi at w."""
-        chain = Followed(self.expectation.gradient(self.P, w), self.discount.tilted(rule.policy))
-        return chain if chain.is_dense else chain.compact()  # a dense one is gathered where used
+        return self.expectation.chain(self.P, w, self.discount.tilted(rule.policy))
 
     def linear_system(
         self, rule: DecisionRule, w: Array, damping: Array | float = 0.0
@@ -338,7 +349,7 @@ class BellmanOperator(Tree):
     def arithmetic_error(self, size: Array, change: Array) -> Array:
         """The error of one backup, given the sizes of w and of T w - w."""
         computed = self.discount.roundoffs
-        roundoffs = (self.P.error + 7 + computed) * size + (4 + computed) * change
+        roundoffs = (self.expectation.error(self.P) + 7 + computed) * size + (4 + computed) * change
         return in_units(roundoffs + self.selection.error(self.R.shape[1]))
 
     def rounding_error(self, size: Array, change: Array) -> Array:
@@ -367,7 +378,7 @@ class BellmanOperator(Tree):
         charge, decay = discount.charge(v.gain), discount.leak * v.w[:, None]
         rewards = jnp.minimum(abs(self.R), jnp.finfo(self.R.dtype).max / 8)  # against overflow
         roundoffs = 3 * rewards + (3 + computed) * (abs(charge) + abs(decay))
-        roundoffs += (self.P.error + 4 + computed) * discount(change_size)
+        roundoffs += (self.expectation.error(self.P) + 4 + computed) * discount(change_size)
         if self.reward_error is not None:
             roundoffs += self.reward_error
         size = abs(v.w + discount.level(v.gain))[:, None] + change_size

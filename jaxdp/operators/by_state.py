@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxdp.core.rounding import USUAL_ROUNDING, default_tolerance, roundoff, underflow
 from jaxdp.operators.bellman import Backup, BellmanOperator
+from jaxdp.xla.arrays import lookup
 from jaxdp.xla.reductions import anywhere, extremes
 
 MOST_LEVEL = 4  # times a state's size; with more, its residual may hide in the level's rounding
@@ -41,6 +42,8 @@ def resolve(operator: BellmanOperator, backup: Backup) -> tuple[Backup, StateErr
     v = abs(operator.counted(w + level))
     step = operator.discount_of(rule)
     sizes = jnp.maximum(v, step(operator.chain(rule, w).expect(v)[:, 0]))
+    if (more := operator.expectation.sizes(v, rule.policy)) is not None:
+        sizes = jnp.maximum(sizes, more if rule.source is None else lookup(more, rule.source))
     sizes += jnp.where(step.is_one, abs(step.charge(gain)), 0) + operator.selection.least_size
     rounding = operator.arithmetic_error(sizes, abs(residual))
 

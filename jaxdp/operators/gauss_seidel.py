@@ -1,12 +1,9 @@
 """The Bellman operator, applied to one state at a time."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdp.model.folds import normalised
 from jaxdp.operators.bellman import BellmanOperator, Values
-from jaxdp.xla.arrays import contract, lookup
 
 
 def sweep_in_place(operator: BellmanOperator, v: Values) -> Values:
@@ -14,8 +11,7 @@ def sweep_in_place(operator: BellmanOperator, v: Values) -> Values:
     actions = jnp.arange(operator.R.shape[1], dtype=jnp.int32)
 
     def update(state: Array, w: Array) -> Array:
-        successors, p = jax.vmap(operator.P.row, (None, 0))(state, actions)
-        future = contract("ak,ak->a", normalised(p), lookup(w, successors))
+        future = operator.expectation.of_state(operator.P, state, actions, w)
         own = operator.replace(R=operator.R[state], discount=operator.discount.rows(state))
         q = own.q_at(v, future)
         return w.at[state].set(operator.selection(q[None])[0][0])

@@ -16,6 +16,7 @@ from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.operators.discount import Discount
 from jaxdp.operators.expectation import Expectation
 from jaxdp.operators.policy import as_probs
+from jaxdp.operators.risk_setup import Risk
 from jaxdp.operators.selection import selection
 from jaxdp.operators.timed_steps import (
     endless_checks,
@@ -27,7 +28,7 @@ from jaxdp.xla.reductions import anywhere
 
 
 class Parameters(Tree):
-    """gamma and the temperature.
+    """gamma, the temperature and the measure of risk.
 
     Attributes:
         gamma: A number; or over a finite horizon, one for each step.
@@ -44,6 +45,7 @@ class Parameters(Tree):
     delta: Any
     was_rounded: Any
     temperature: Any
+    risk: Risk | None = None
     is_one: bool = static(default=False)
     is_average: bool = static(default=False)
     horizon: Horizon = static(default=Horizon.LONG)
@@ -62,7 +64,7 @@ class Parameters(Tree):
             return cls(gamma, 1 - gamma if is_concrete(gamma) else None, was_rounded, temperature)
         gamma = number(gamma, "gamma")
         if isinstance(gamma, float):
-            return cls(gamma, 1 - gamma, was_rounded, temperature, gamma == 1)
+            return cls(gamma, 1 - gamma, was_rounded, temperature, is_one=gamma == 1)
         return cls(gamma, None, was_rounded, temperature)
 
     @property
@@ -119,7 +121,9 @@ class Parameters(Tree):
         bare = bare.replace(rewards=model.rewards if is_exact else any_action)
         with jax.core.eval_context():  # now, even inside a caller's jit
             bare = bare.replace(reward_error=None, terminal_value=None)
-            leak, has_none = (x.item() for x in _leaks(self.replace(temperature=None), bare))
+            leak, has_none = (
+                x.item() for x in _leaks(self.replace(temperature=None, risk=None), bare)
+            )
         return leak if leak >= 0 or is_exact else None, has_none
 
     def base(self, dtype: Any) -> Discount:
@@ -138,7 +142,7 @@ class Parameters(Tree):
             discount = step_durations(model, timing) or discount
         elif timing and self._varies(model):
             discount = step_discounts(model, timing, discount, self.is_rough)
-        return discount.replace(horizon=self.horizon, may_grow=self.may_grow)
+        return discount.replace(horizon=self.horizon, may_grow=self.may_grow and not self.risk)
 
     def operator(
         self, model: Model, policy: Array | None = None, discount: Discount | None = None
@@ -148,10 +152,24 @@ class Parameters(Tree):
         temperature = jax.tree.map(lambda x: lax.convert_element_type(x, dtype), self.temperature)
         if model.timing:
             model = with_step_rewards(model, self.base(dtype), self.is_average)
-        R, reward_error = model.rewards_at(discount.gamma)
-        select = selection(temperature, policy)
-        expectation = Expectation(model.is_normalized)
+        expectation, select = Expectation(model.is_normalized), selection(temperature, policy)
+        if self.risk:
+            expectation, R, reward_error = self.risk.expectation(model, discount)
+        else:
+            R, reward_error = model.rewards_at(discount.gamma)
         return BellmanOperator(model.P, R, discount, select, expectation, reward_error)
+
+    def risk_checks(self, model: Model, has_ruin: Any, is_endless: bool = False) -> list[Check]:
+        """The rules for a measure of risk. The values `has_ruin` if some may be -inf."""
+        if self.risk is None:
+            return []
+        rules = self.risk.checks(model, has_ruin | model.dead_ends)
+        if is_endless and self.may_grow:
+            words = (
+                "risk= takes discounts above 1 only over a finite horizon; use backward_induction"
+            )
+            rules.append(Check(Status.BAD_RISK, self.discount(model).grows, lambda: words))
+        return rules
 
     def time_checks(self, model: Model, policy: Array | None, is_finite: bool) -> list[Check]:
         """The rules for a model from rates, whose steps may last too long for this gamma."""

@@ -19,9 +19,11 @@ from jaxdp.model.mdp import MDP
 from jaxdp.operators.bellman import BellmanOperator
 from jaxdp.operators.parameters import Parameters
 from jaxdp.operators.policy import policy_mean
+from jaxdp.operators.risk_setup import Risk
 from jaxdp.operators.selection import Max
 from jaxdp.operators.timed_steps import interest
 from jaxdp.operators.varying import VaryingDiscount
+from jaxdp.risk.measure import Measure
 from jaxdp.solvers.stages import Stages
 from jaxdp.xla.batching import in_chunks
 from jaxdp.xla.calculus import nan_derivatives, partial_jvp, spoiled, with_derivative_of
@@ -36,6 +38,7 @@ def backward_induction(
     *,
     final_value: ArrayLike | None = None,
     temperature: ArrayLike | None = None,
+    risk: Measure | None = None,
     policy: ArrayLike | None = None,
     rewards: ArrayLike | None = None,
     transitions: Any = None,
@@ -48,6 +51,7 @@ def backward_induction(
         gamma: The discount; or `[T]`, what each step discounts the next one's value by.
         final_value: The value of ending in each state, 0 by default; -inf rules a state out.
             A terminal state keeps its own worth.
+        risk: A measure from `jaxdp.risk`, to take in place of the mean over a step's outcomes.
         policy: Evaluate this policy instead: int `[S]` or `[T, S]`, float `[S, A]` or `[T, S, A]`.
         rewards: `[T, S, A]`, in place of the model's. If they have -inf entries they decide what
             is allowed, within an explicit `mask`; if not, what is forbidden stays so.
@@ -58,6 +62,9 @@ def backward_induction(
     """
     stages = Stages.of(mdp, count(horizon, "horizon", 0), policy, rewards, transitions)
     parameters = Parameters.of(gamma, temperature, stages.steps)
+    if risk is not None:  # the rewards of outcomes go with any transitions that list them
+        has_own = rewards is None and (transitions is None or stages.rewards is not None)
+        parameters = parameters.replace(risk=Risk.of(risk, mdp, has_own, stages.listed_by))
     return induct(stages, parameters, final_value, first_only, keep_q)
 
 
@@ -102,6 +109,8 @@ class Induction(Tree):
         """The rules for what isn't in the stages."""
         final = self.final
         rules = [] if final is None else value_checks(self.stages.model.ended(final), "final_value")
+        has_ruin = final is not None and (self.stages.model.ended(final) == -jnp.inf).any()
+        rules += self.parameters.risk_checks(self.stages.widest(), has_ruin)
         return self.parameters.checks() + rules + self.stages.time_checks(self.parameters)
 
 
@@ -165,6 +174,8 @@ def _induct(job: Induction) -> Any:
         w, level, size, carried = state
         model, policy = stages.at(t)
         operator = job.parameters.at(t).operator(model, policy, steady)
+        if not job.is_differentiated:
+            operator = operator.replace(expectation=operator.expectation.fixed())
         discount = operator.discount
         if job.rules_out:
             q, otherwise = operator.q_of_any(w), first_true(operator.R != -jnp.inf)
@@ -244,6 +255,8 @@ def _carried(
     discount = operator.discount
     assert isinstance(discount, VaryingDiscount)
     at_most = jnp.full_like(later, (1 - discount.least_leak) * magnitude(later))
+    if not operator.expectation.is_linear:
+        return error + at_most
     return error + when(discount.grows, through_the_actions, at_most)
 
 

@@ -27,7 +27,9 @@ from jaxdp.model.checked import Model
 from jaxdp.model.checks import as_policy, as_values
 from jaxdp.model.mdp import MDP
 from jaxdp.operators.parameters import Parameters
+from jaxdp.operators.risk_setup import Risk
 from jaxdp.operators.timed_steps import without_last_lumps
+from jaxdp.risk.measure import Measure
 from jaxdp.solvers.arguments import given, model_of
 from jaxdp.xla.control import varying, when
 from jaxdp.xla.reductions import anywhere
@@ -40,6 +42,7 @@ class Options(TypedDict, total=False):
 
     Attributes:
         temperature: Replace max by `t * logsumexp(q / t)`; for a given policy, add its entropy.
+        risk: A measure from `jaxdp.risk`, to take in place of the mean over a step's outcomes.
         tol: The `error_bound` to reach. By default each value is within about sqrt(eps) of its
             own size, and each action is optimal to within rounding.
         max_iterations: Give up after this many.
@@ -51,6 +54,7 @@ class Options(TypedDict, total=False):
     """
 
     temperature: ArrayLike | None
+    risk: Measure | None
     tol: ArrayLike | None
     max_iterations: ArrayLike | None
     v0: ArrayLike | None
@@ -121,12 +125,14 @@ def solve_average(
             "the average reward is one gain for all states, so no state may be a dead end; use "
             "solve with gamma near 1, or build the model without the states that it finds are -inf"
         )
-    problem = posed(InexactPolicyIteration(), model_of(mdp), 1.0, options, Average(), policy)
+    model, risk = model_of(mdp), Risk.of(options.get("risk"), mdp)
+    problem = posed(InexactPolicyIteration(), model, 1.0, options, Average(), policy, risk=risk)
     if not switch(multichain, "multichain"):
         return carried_out(problem)
     settings, is_soft = problem.settings, problem.parameters.temperature is not None
     refused = {
         "v0": settings.v0 is not None,
+        "risk": risk,
         "trace": settings.trace,
         "progress": settings.progress,
     }
@@ -192,14 +198,23 @@ def _run(
     must_end: bool = False,
 ) -> Solution:
     model, criterion = model_of(mdp), None
+    risk = Risk.of(options.get("risk"), mdp)
     if switch(must_end, "must_end"):
+        if risk:
+            raise ValueError("must_end takes no risk=, under which no policy may be sure to end")
         if is_concrete(gamma) and not Parameters.of(gamma, None).is_one:
             raise ValueError(f"must_end is for total reward, so gamma must be 1, not {gamma}")
         if mdp.discount is not None:
             raise ValueError("must_end is for total reward, so the model may have no discount=")
-        model, pays = without_last_lumps(model)
-        criterion = Total(ends=_ends(model) & (pays ^ True))
-    return carried_out(posed(method, model, gamma, options, criterion, policy, policy0))
+        model, ends = ends_of(model)
+        criterion = Total(ends=ends)
+    return carried_out(posed(method, model, gamma, options, criterion, policy, policy0, risk))
+
+
+def ends_of(model: Model) -> tuple[Model, Array]:
+    """The model for policies that must end, and the states in which they may."""
+    model, pays = without_last_lumps(model)
+    return model, _ends(model) & (pays ^ True)
 
 
 @jax.jit
@@ -218,11 +233,12 @@ def posed(
     criterion: Criterion | None = None,
     policy: Any = None,
     policy0: Any = None,
+    risk: Risk | None = None,
 ) -> Problem:
     """The user's arguments, as the driver takes them."""
     parameters = Parameters.of(gamma, options.get("temperature"))
     settings = _settings(method, model, policy0, options)
-    parameters = parameters.replace(is_average=isinstance(criterion, Average))
+    parameters = parameters.replace(is_average=isinstance(criterion, Average), risk=risk)
     # However short the horizon, a tight tol or a stalled textbook method needs the certificate.
     is_plain = not (settings.has_tol or method.is_textbook)
     parameters = parameters.with_horizon(model, Horizon.SHORT if is_plain else Horizon.MODERATE)

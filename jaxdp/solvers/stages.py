@@ -141,6 +141,19 @@ class Stages(Tree):
         varies = self.policy_varies or self.rewards is not None or self.transitions is not None
         return jax.lax.map(status_at, jnp.arange(self.steps)) if varies else status_at(0)[None]
 
+    @property
+    def listed_by(self) -> Transitions | None:
+        """The first step's transitions, if they aren't the model's."""
+        return None if self.transitions is None or not self.steps else self._given(0)[0].stored
+
+    def widest(self) -> Model:
+        """The first step's model, in which a pair is allowed if any step allows it."""
+        model = self.model.replace(stored=self.listed_by or self.model.stored)
+        if self.rewards is None or self.allowed is None:
+            return model
+        rewards = jnp.where(self.allowed, self.rewards, -jnp.inf)
+        return model.replace(rewards=rewards.max(0, initial=-jnp.inf))
+
     def time_checks(self, parameters: Parameters) -> list[Check]:
         """The rules for a model from rates. A policy that varies may take any action."""
         policy = None if self.policy_varies else self.policy

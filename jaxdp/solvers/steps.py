@@ -14,14 +14,16 @@ from jaxdp.model.checks import as_policy, as_values, policy_checks
 from jaxdp.model.mdp import MDP
 from jaxdp.operators.parameters import Parameters
 from jaxdp.operators.policy import effective
+from jaxdp.operators.risk_setup import Risk
+from jaxdp.risk.measure import Measure
 from jaxdp.solvers.arguments import model_of
 from jaxdp.xla.calculus import spoiled
 from jaxdp.xla.reductions import best, first_true
 
 
-def q_values(mdp: MDP, v: ArrayLike, gamma: ArrayLike) -> Array:
+def q_values(mdp: MDP, v: ArrayLike, gamma: ArrayLike, *, risk: Measure | None = None) -> Array:
     """`R + gamma * P v`, `[S, A]`: -inf if forbidden, and in a terminal state its worth."""
-    return _step(mdp, v, Parameters.of(gamma, None), None)[0]
+    return _step(mdp, v, Parameters.of(gamma, None), None, risk)[0]
 
 
 def bellman(
@@ -31,9 +33,10 @@ def bellman(
     policy: ArrayLike | None = None,
     *,
     temperature: ArrayLike | None = None,
+    risk: Measure | None = None,
 ) -> Array:
     """One sweep of the Bellman optimality equation, or of a policy's expectation equation."""
-    return _step(mdp, v, Parameters.of(gamma, temperature), policy)[1]
+    return _step(mdp, v, Parameters.of(gamma, temperature), policy, risk)[1]
 
 
 def greedy(q: ArrayLike) -> Array:
@@ -53,20 +56,22 @@ def _greedy(q: Array) -> Array:
     return actions.reshape(q.shape[:-1])
 
 
-def _checks(model: Model, parameters: Parameters, policy: Array | None) -> list[Check]:
+def _checks(model: Model, v: Array, parameters: Parameters, policy: Array | None) -> list[Check]:
     rules = [] if policy is None else policy_checks(policy, model.rewards, model.idle)
+    rules += parameters.risk_checks(model, (model.ended(v) == -jnp.inf).any())
     return parameters.checks() + rules
 
 
-def _step(mdp: MDP, v: Any, parameters: Parameters, policy: Any) -> tuple[Array, Array]:
+def _step(mdp: MDP, v: Any, parameters: Parameters, policy: Any, risk: Any) -> tuple[Array, Array]:
     model = model_of(mdp)
     S, A = model.rewards.shape
+    v, parameters = as_values(v, S, "v"), parameters.replace(risk=Risk.of(risk, mdp))
     policy = None if policy is None else as_policy(policy, S, A)
-    q, value, status = _back_up(model, as_values(v, S, "v"), parameters, policy)
+    q, value, status = _back_up(model, v, parameters, policy)
     raise_for(
         status,
         (model, parameters, policy),
-        lambda: model.checks() + _checks(model, parameters, policy),
+        lambda: model.checks() + _checks(model, v, parameters, policy),
     )
     return q, value
 
@@ -77,6 +82,6 @@ def _back_up(model: Model, v: Array, parameters: Parameters, policy: Array | Non
     operator = parameters.operator(model, None if policy is None else effective(policy, model))
     q = operator.q_of_any(model.ended(v.astype(dtype)))
     value = operator.selection.choose(q).value
-    status = first_failure(model.status, status_of(_checks(model, parameters, policy)))
+    status = first_failure(model.status, status_of(_checks(model, v, parameters, policy)))
     value = jnp.where(jnp.isnan(q).any(1), jnp.nan, value)
     return *spoiled((model.ended_q(q), model.with_terminal_values(value)), status == 0), status

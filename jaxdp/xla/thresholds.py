@@ -5,6 +5,7 @@ import jax
 CPU_CHUNK_BYTES = 4 << 20  # stays in the cache
 GPU_CHUNK_BYTES = 8 << 30  # leaves room for the model
 FEW_SUCCESSORS = 8  # up to here a sum over successors is written out, and fuses
+FEW_TO_COMPARE = 64  # up to here a row is ranked by comparing every two entries
 FEW_ACTIONS = 32  # up to here a written-out mixture of rows is twice as fast as a product
 SMALL_STATES = 64  # up to here BiCGSTAB never beats a direct solve, so it isn't compiled
 SMALL_BUDGET = 56  # and a batch goes in step, so a member that needs more sweeps holds it up

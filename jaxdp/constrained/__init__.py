@@ -1,0 +1,1 @@
+"""The most reward within budgets, by generating the policies to mix."""
