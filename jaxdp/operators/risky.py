@@ -19,7 +19,7 @@ from jaxdp.operators.discount import Discount
 from jaxdp.operators.expectation import Expectation
 from jaxdp.operators.policy import policy_mean
 from jaxdp.operators.rows import Row, Rows, entry
-from jaxdp.xla.arrays import lookup, pick, total
+from jaxdp.xla.arrays import lookup, pick, rounded, total
 from jaxdp.xla.reductions import best, extremes
 from jaxdp.xla.rows import row_least, row_sum
 
@@ -72,7 +72,7 @@ class Risky(Expectation, kw_only=True):
         if row.rewards is not None and self.paid is not None:
             offsets = row.rewards - entry(self.paid, row.state, row.action)
         if self.terminal_value is not None:
-            offsets += row.gamma * lookup(self.terminal_value, row.successors)
+            offsets += rounded(row.gamma * lookup(self.terminal_value, row.successors))
         return offsets
 
     def _outcomes(self, row: Row, w: Array) -> tuple[Array, Array]:
@@ -80,9 +80,10 @@ class Risky(Expectation, kw_only=True):
         z = ahead = row.gamma * lookup(w, row.successors)
         if self.base is not None:
             change = lookup(self.base, row.successors) - lookup(self.base, row.state)
-            z = (self.offsets(row) + row.gamma * change) + jnp.where(self._is_frozen, 0, ahead)
+            z = self.offsets(row) + rounded(row.gamma * change)
+            z += jnp.where(self._is_frozen, 0, rounded(ahead))
         elif self.has_offsets:
-            z = self.offsets(row) + ahead
+            z = self.offsets(row) + rounded(ahead)
         # Computed anew in each kernel, a sum could round differently, and be ranked differently.
         is_sum = not self.vanishes_at_zero
         return self.sign * (lax.optimization_barrier(z) if is_sum else z), ahead

@@ -9,8 +9,10 @@ from jaxdp.core.rounding import LENIENCY, default_tolerance, faint, roundoff
 from jaxdp.core.tree import static
 from jaxdp.risk.measure import Measure, Rule
 from jaxdp.risk.polyhedral import L1
+from jaxdp.xla.arrays import rounded
 from jaxdp.xla.control import batch_max, varying
 from jaxdp.xla.rows import row_least, row_sum
+from jaxdp.xla.unroll import unrolled
 
 MOST_EXPONENT = 60.0  # a sum of such powers of e fits float32, with room for the centre's rounding
 LEAST_EXPONENT = -1000.0  # its power underflows, and its square doesn't overflow
@@ -105,14 +107,14 @@ class KL(Measure):
     def _tilt(self, z: Array, p: Array) -> Tilt:
         least, spread = lax.stop_gradient(_spread(z, p))
         at_worst = jnp.where(z == least, lax.stop_gradient(p), 0)
-        is_zero = self.radius < faint(z.dtype) ** 2
+        is_zero = jnp.less(self.radius, faint(z.dtype) ** 2)
         is_free = ~is_zero & (
             (self.radius >= -jnp.log(row_sum(at_worst))) | ~(1 / spread < jnp.inf)
         )
         is_binding = ~is_zero & ~is_free
 
         scale = jnp.where(1 / spread < jnp.inf, spread, 1)
-        mean, radius = row_sum(p * z), jnp.where(is_binding, self.radius, 1)
+        mean, radius = row_sum(rounded(p * z)), jnp.where(is_binding, self.radius, 1)
         centre = lax.optimization_barrier(lax.stop_gradient(mean))
         y = lax.optimization_barrier(jnp.where(p > 0, z - centre, 0) / scale)
         aversion = _aversion(y, p, radius, is_binding)
@@ -153,7 +155,8 @@ def _aversion(y: Array, p: Array, radius: Array, needed: Array) -> Array:
 
     def step(state: Any) -> Any:
         t, low, high, last, count = state
-        divergence, slope = lax.optimization_barrier(_divergence(fixed_y, fixed_p, jnp.exp(t)))
+        found = unrolled(_divergence, fixed_y, fixed_p, jnp.exp(t))
+        divergence, slope = lax.optimization_barrier(found)
         low, high = jnp.where(divergence < goal, t, low), jnp.where(divergence < goal, high, t)
         newton = t + jnp.clip(jnp.log(goal / divergence) * (divergence / slope), -LEAP, LEAP)
         is_safe = (

@@ -45,6 +45,14 @@ def total(terms: Sequence[Array]) -> Array:
     return functools.reduce(jnp.add, terms)
 
 
+def rounded(product: Array) -> Array:
+    """The same numbers, which a sum that follows can't take unrounded, in a fused multiply-add.
+
+    XLA repeats cheap work in several kernels, and they must agree if its results are compared.
+    """
+    return lax.max(product, np.finfo(product.dtype).min)
+
+
 def opaque_range(count: int) -> Array:
     """0, 1, 2, ..., which XLA won't compute on, slowly, as it compiles."""
     return lax.optimization_barrier(jnp.arange(count, dtype=jnp.int32))
