@@ -94,7 +94,7 @@ def refine(system: LinearSystem, b: Array, goal: Goal) -> Refined:
         x = state.found.x + step.x
         residual = system.residual(x, b)
         norm, size = system.norm(residual), system.norm(jnp.where(system.moving, x, 0)) + b_norm
-        is_acceptable = norm <= jnp.maximum(WORST * (row_error + 4) * u * size, enough)
+        is_acceptable = norm <= jnp.maximum(max(WORST * (row_error + 4) * u, aim) * size, enough)
         is_near_floor = norm <= (AIM + row_error / 2) * u * size
 
         unsolved, left, target = residual, norm, jnp.maximum(aim * size, enough)
