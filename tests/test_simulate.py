@@ -1,10 +1,11 @@
 """Sampled paths follow the model and the policy."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdp import MDP, simulate
+from jaxdp import MDP, Sparse, from_function, simulate
 from tests.families import moves, random_mdp, random_policy
 from tests.oracles import Exact
 
@@ -48,6 +49,56 @@ def test_paths_follow_the_model_and_earn_the_policys_value(precision):
         Exact(P, R, 0.8, terminal).of(policy).astype(float),
     )
     assert abs(returns.mean() - start @ value) < 4 * returns.std() / PATHS**0.5
+
+
+@pytest.mark.parametrize(("width", "is_random"), [(3, False), (7, True), (300, False), (300, True)])
+def test_a_long_path_from_a_table_begins_as_a_short_one_from_the_rows(width, is_random, float64):
+    rng, S = np.random.default_rng(0), 300 if width == 300 else 3000
+    p = rng.dirichlet(np.ones(width), (S, 3)) * (rng.random((S, 3, width)) < 0.6)
+    p[..., width // 2] += 0.1
+    P = p if width == S else Sparse(rng.integers(S, size=p.shape), p)
+    R = rng.random(p.shape if width == S else (S, 3))
+    mdp = MDP(P, R, normalize=True, terminal=np.arange(S) % 20 == 1)
+    policy = rng.dirichlet(np.ones(3), S) if is_random else rng.integers(3, size=S)
+    short, long = (paths(mdp, policy, 0, steps) for steps in (2, 200))
+    np.testing.assert_array_equal(short.states, long.states[:, :3])
+    np.testing.assert_array_equal(short.actions, long.actions[:, :2])
+    np.testing.assert_array_equal(short.rewards, long.rewards[:, :2])
+
+
+def test_a_long_row_keeps_its_small_entries():
+    K, steps = 40_001, 100_000
+    p, successors = np.r_[0.999, np.full(K - 1, 0.001 / (K - 1))], np.minimum(np.arange(K), 1)
+    mdp = MDP(Sparse(*(np.tile(x, (2, 1, 1)) for x in (successors, p))), np.zeros(2))
+    rare = simulate(jax.random.key(0), mdp, [0, 0], 0, steps).states.sum()
+    assert_frequencies(np.array([rare, steps - rare]), np.array([0.001, 0.999]))
+
+
+def test_only_the_steps_taken_count_in_a_derivative():
+    def earned(scale):
+        def step(cake, kept, gift):
+            return jnp.minimum(kept + gift, 5), scale * jnp.log(1.0 + cake - kept)
+
+        cake = from_function(step, 6, 6, np.arange(2), [0.5, 0.5], allowed=lambda s, a: a <= s)
+        policy = np.tri(6) / np.arange(1, 7)[:, None]
+        return simulate(jax.random.key(0), cake, policy, 5, 40).total()
+
+    value, slope = jax.value_and_grad(earned)(1.0)
+    assert value > 0 and np.isclose(slope, value)
+
+
+def test_a_batch_of_policies_makes_no_table_for_each():
+    mdp = MDP(np.full((300, 2, 300), 1 / 300), np.zeros(300))
+    run = jax.vmap(lambda policy: simulate(jax.random.key(0), mdp, policy, 0, 100))
+    program = jax.jit(run).lower(np.zeros((200, 300), int)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 10 * mdp.P.nbytes
+
+
+def test_no_steps():
+    P, _ = random_mdp()
+    mdp = MDP(P, P, dead_ends=True)
+    path = simulate(jax.random.key(0), mdp, np.zeros((0, 6), int), 2, 0)
+    assert path.states.tolist() == [2] and path.total() == 0
 
 
 @pytest.mark.parametrize("as_probabilities", [False, True])

@@ -40,14 +40,16 @@ def occupancy(
     rewards: ArrayLike | None = None,
     transitions: Any = None,
 ) -> Array:
-    """The expected discounted visits `[S, A]` from `start`, a state or a distribution.
+    """The expected discounted visits `[S, A]` of a policy.
 
     Nothing counts in a terminal state or a dead end. Summed over the allowed actions,
     `occupancy * R` is the start value, apart from what those states are worth. So for a model from
     rates, it is the discounted time; lumps are paid apart from that.
 
     Args:
-        gamma: With a horizon, there may be one for each step, as in `backward_induction`.
+        mdp, policy: As in `evaluate`.
+        gamma: The discount. With a horizon there may be one for each step.
+        start: A state or a distribution.
         normalize: Scale the visits to sum to 1.
         horizon: Count only this many steps. The policy may then have a leading axis of time.
         per_step: With a horizon, return each step's visits, `[T, S, A]`.

@@ -1,5 +1,6 @@
 """Sampled paths of a policy."""
 
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -7,19 +8,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxdp.analysis.paths import Process
+from jaxdp.analysis.sampling import draw
 from jaxdp.analysis.trajectory import Trajectory
 from jaxdp.core.inputs import count
 from jaxdp.core.rounding import faint
 from jaxdp.core.status import first_failure, raise_for, status_of
+from jaxdp.core.tree import is_concrete
 from jaxdp.model.checks import start_checks
 from jaxdp.model.mdp import MDP
 from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.timing import Timing
 from jaxdp.solvers.arguments import given, start_of
 from jaxdp.solvers.stages import Stages
-from jaxdp.xla.arrays import contract
 from jaxdp.xla.calculus import spoiled
-from jaxdp.xla.control import select, varying
 
 
 def simulate(
@@ -32,11 +34,14 @@ def simulate(
     rewards: ArrayLike | None = None,
     transitions: Any = None,
 ) -> Trajectory:
-    """One trajectory from `start`, a state or a distribution; `vmap` over keys gives many.
+    """One trajectory of a policy.
 
-    The policy is int `[S]` or float `[S, A]`, with or without a leading axis of `steps`.
-    `rewards` and `transitions` vary with time, as in `backward_induction`. For a model from a step
-    function, `start` may be a tuple that is a point of its grid.
+    Args:
+        key: From `jax.random.key`. `vmap` over keys gives many trajectories.
+        policy: Int `[S]` or float `[S, A]`, with or without a leading axis of `steps`.
+        start: A state or a distribution; for a model from a step function, also a point as a tuple.
+        steps: How many to take.
+        mdp, rewards, transitions: As in `backward_induction`.
     """
     stages = Stages.of(mdp, count(steps, "steps", 0), given(policy), rewards, transitions)
     first = start_of(mdp, start)
@@ -47,28 +52,36 @@ def simulate(
         and not outcomes.fit(stages.model.stored, stages.transitions)
     ):
         outcomes = None
-    trajectory, status = _simulate(key, stages, outcomes, first)
+    trajectory, status = _simulate(key, stages, outcomes, first, is_concrete(stages, outcomes))
     raise_for(
         status, (stages, first), lambda: stages.checks() + start_checks(first, mdp.num_states)
     )
     return trajectory
 
 
-@jax.jit
+@partial(jax.jit, static_argnums=4)
 def _simulate(
-    key: Array, stages: Stages, outcomes: OutcomeRewards | None, start: Array
+    key: Array, stages: Stages, outcomes: OutcomeRewards | None, start: Array, is_shared: bool
 ) -> tuple[Trajectory, Array]:
     model = stages.model
     status = first_failure(stages.status(), status_of(start_checks(start, len(model.rewards))))
     draws = 1 - jax.random.uniform(key, (stages.steps + 1, 2), model.rewards.dtype)
-    first = _draw(start, draws[0, 0]) if start.ndim else start
-    following, actions, paid = _walk(stages, outcomes, first, draws[1:])
+    first = draw(start, draws[0, 0]) if start.ndim else start
+    source = outcomes.source if outcomes else None
+    process = lax.stop_gradient(Process(stages, source, is_shared))
+    actions, places, following = process.path(first, draws[1:])
+    states, actions = _until_the_end(stages, jnp.append(first, following), actions)
 
-    states, ok = jnp.append(first, following), status == 0
-    alive, here = ok & (actions >= 0), states[:-1]
-    if paid is None and stages.rewards is not None:
+    ok, here = status == 0, states[:-1]
+    alive = ok & (actions >= 0)
+    if outcomes is not None:
+        # The first step stands in for those past the end, whose rewards may have no derivative.
+        taken = (jnp.where(alive, x, jnp.maximum(x[:1], 0)) for x in (here, actions, places))
+        paid = outcomes.along(model.stored, *taken).astype(draws.dtype)
+    elif stages.rewards is not None:
         paid = stages.rewards[jnp.arange(stages.steps), here, actions]
-    paid = model.rewards[here, actions] if paid is None else paid.astype(draws.dtype)
+    else:
+        paid = model.rewards[here, actions]
     rewards, final = jnp.where(alive, paid, 0), None
     path = Trajectory(states, actions, rewards, alive)
     if model.timing:
@@ -118,53 +131,21 @@ def _entry(table: Array, state: Array, action: Array) -> Array:
     return table[state] if table.ndim == 1 else table[state, action]
 
 
-def _walk(
-    stages: Stages, outcomes: OutcomeRewards | None, first: Array, draws: Array
-) -> tuple[Array, Array, Array | None]:
-    """The next state, the action and the reward of the outcome, for each step."""
-    fixed, source = lax.stop_gradient((stages, outcomes and outcomes.source))
-    policy = fixed.policy
-    assert policy is not None
+def _until_the_end(stages: Stages, states: Array, actions: Array) -> tuple[Array, Array]:
+    """The path that stays where it first ends, and takes the action -1 from then on."""
+    model, here, times = stages.model, states[:-1], jnp.arange(len(states), dtype=jnp.int32)
 
-    def step(last: tuple[Array, Array], now: tuple[Array, Array]) -> Any:
-        (state, ended), (t, (for_action, for_state)) = last, now
-        model, _ = fixed.at(t)
-        choice = policy[t, state] if stages.policy_varies else policy[state]
-        action = _draw(choice, for_action) if choice.ndim else choice
-        successors, p = (source or model.stored).row(state, action)
-        outcome = _draw(p, for_state)
-        following = successors[outcome]
-        paid = outcomes and outcomes.row(stages.model.stored, state, action)[outcome]
-        if model.terminal is not None:
-            ended |= model.terminal[state]
-        if model.dead_ends:
-            ended |= (model.rewards[state] == -jnp.inf).all()
-        following, action = select(ended, (state, jnp.int32(-1)), (following, action))
-        if model.timing and model.timing.rate is not None:  # a step that takes for ever is the last
-            ended |= _entry(model.timing.rate, state, action) == faint(p.dtype)
-        return (following, ended), (following, action, paid)
+    def is_dead_end(t: Array, state: Array) -> Array:
+        return (stages.at(t)[0].rewards == -jnp.inf).all(1)[state]
 
-    start = varying((first, jnp.bool_(False)), (fixed, source, draws))
-    return lax.scan(step, start, (jnp.arange(len(draws)), draws))[1]
-
-
-def _draw(p: Array, uniform: Array) -> Array:
-    """An index with probabilities p, from a number in (0, 1]; never one of probability 0."""
-    if len(p) <= 32:
-        return _locate(p, uniform)[0]
-    # First a block, then a place in it: a running sum over a long row takes thirty times as long.
-    size = 1 << (len(p).bit_length() // 2)
-    blocks = jnp.pad(p, (0, -len(p) % size)).reshape(-1, size)
-    block, within = _locate(contract("bk,k->b", blocks, jnp.ones(size, p.dtype)), uniform)
-    return block * size + _draw(blocks[block], within)
-
-
-def _locate(p: Array, uniform: Array) -> tuple[Array, Array]:
-    """The entry in which a share of the total falls, and how far into the entry it does."""
-    running = (
-        jnp.cumsum(p) if len(p) <= 8 else contract("jk,k->j", jnp.tri(len(p), dtype=p.dtype), p)
-    )
-    reached = jnp.where(p > 0, running, -1)
-    goal = uniform.astype(p.dtype) * reached.max()
-    index = jnp.argmax(reached >= goal).astype(jnp.int32)
-    return index, jnp.clip(1 - (reached[index] - goal) / p[index], 0, 1)
+    has_ended = []
+    if model.terminal is not None:
+        has_ended.append(model.terminal[here])
+    if model.dead_ends:
+        has_ended.append(jax.vmap(is_dead_end)(times[:-1], here))
+    if model.timing and (rate := model.timing.rate) is not None:  # after a step that takes for ever
+        has_ended.append(jnp.append(False, _entry(rate, here, actions) == faint(rate.dtype))[:-1])
+    if not has_ended:
+        return states, actions
+    end = jnp.argmax(jnp.append(reduce(jnp.logical_or, has_ended), True)).astype(jnp.int32)
+    return jnp.where(times > end, states[end], states), jnp.where(times[:-1] < end, actions, -1)

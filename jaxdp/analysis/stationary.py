@@ -22,8 +22,11 @@ UNEVEN = 16  # durations that differ by more need each state's share to its own 
 def stationary(mdp: MDP, policy: ArrayLike, start: ArrayLike | None = None) -> Array:
     """The long-run share of time `[S]` that the policy's chain spends in each state.
 
-    `start`, a state or a distribution, is needed only if the chain has several recurrent classes.
     Each step counts for its duration, if the model has those. A discount has no part in it.
+
+    Args:
+        mdp, policy: As in `evaluate`.
+        start: A state or a distribution; needed only if the chain has several recurrent classes.
     """
     stages = Stages.of_walk(mdp, None, given(policy))
     start = None if start is None else start_of(mdp, start)

@@ -30,6 +30,10 @@ def worst_case(mdp: MDP, v: ArrayLike, gamma: ArrayLike, risk: Measure) -> MDP:
     >>> mdp = jaxdp.MDP([[[0.5, 0.5]], [[0.5, 0.5]]], [0.0, 1.0])
     >>> jaxdp.worst_case(mdp, [0.0, 1.0], 0.9, jaxdp.risk.L1(0.5)).P[0, 0].tolist()
     [0.75, 0.25]
+
+    Args:
+        v: Any values, `[S]`; usually a solution's.
+        mdp, gamma, risk: As in `solve`.
     """
     if risk is None:
         raise ValueError("risk must be a measure, such as jaxdp.risk.L1(0.1), not None")

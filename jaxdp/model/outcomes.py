@@ -19,6 +19,8 @@ from jaxdp.model.sparse import Sparse
 from jaxdp.model.split import Split
 from jaxdp.model.transitions import Transitions
 
+ROWS_AT_ONCE = 16  # for each member of a batch
+
 
 def mean_reward(p: Any, rewards: Any, xp: Any = jnp) -> tuple[Any, Any]:
     """The expected reward over the last axis, and its error in roundoffs: terms may cancel."""
@@ -70,6 +72,16 @@ class OutcomeRewards(Tree):
         if isinstance(P, Exogenous):  # of a measure of risk, since such outcomes pay alike
             return self.values[state % P.num_shocks]
         return self.values[state, action]
+
+    def along(self, P: Transitions, states: Array, actions: Array, places: Array) -> Array:
+        """The rewards of some outcomes, each given by its pair and its place in that row."""
+        if self.values is not None and self.spilled is None:
+            return self.values[states, actions, places]
+
+        def reward(outcome: tuple[Array, Array, Array]) -> Array:
+            return self.row(P, *outcome[:2])[outcome[2]]
+
+        return lax.map(reward, (states, actions, places), batch_size=ROWS_AT_ONCE)
 
     def fit(self, old: Transitions, new: Transitions) -> bool:
         """Whether new transitions list the same outcomes, as far as can be told now.

@@ -96,6 +96,10 @@ class Stages(Tree):
             transitions = as_transitions(transitions, "transitions", mdp.normalize).astype(dtype)
             _check_size(transitions, model, T, are_shocks)
         policy = None if policy is None else as_policy(policy, S, A, T)
+        if T == 0:  # an empty axis of time can't be indexed, even by a loop that never runs
+            if policy is not None and not policy.size:
+                policy = jnp.argmax(model.rewards, 1).astype(jnp.int32)
+            return cls(model, policy, None, None, None, T)
         return cls(model, policy, rewards, allowed, transitions, T, are_shocks=are_shocks)
 
     @property

@@ -2,6 +2,7 @@
 
 On a CPU, XLA compiles a loop to one native kernel if a turn of it, inner loops included, touches
 less than a kilobyte. Each carried or constant value counts. A larger loop is 15 times slower.
+JAX 0.12 also needs the turn to have at most eight kernels, or each to wait for the one before.
 """
 
 from jax import Array, lax
