@@ -12,8 +12,10 @@ from benchmarks.models import batch_axes
 
 
 def job(function, model, read, transform=lambda function: function):
-    """`function(mdp, gamma)`: under `jit` and `vmap` for a batch, and otherwise as it is."""
-    if axes := batch_axes(model):
+    """`function(mdp, gamma)`: a batch under `jit` and `vmap`, or split if there are devices."""
+    if (axes := batch_axes(model)) and jax.device_count() > 1:
+        function = jaxdp.split_batch(function, axes)
+    elif axes:
         function, transform = jax.vmap(function, axes), jax.jit
     gamma = jnp.asarray(model.gamma) if jnp.ndim(model.gamma) else float(model.gamma)
     return Job(blocking(transform(function), jax.block_until_ready(model.mdp()), gamma), read)

@@ -56,6 +56,14 @@ def check_sparse_states():
 
 def batch():
     check_batch()
+    draw, keys = jax.random.uniform, jax.random.split(jax.random.key(0), 5)
+    np.testing.assert_array_equal(jaxdp.split_batch(draw)(keys), jax.vmap(draw)(keys))
+    doubled = jaxdp.split_batch(lambda x: 2 * x)
+    for x in np.arange(1), jnp.arange(8.0), jnp.ones((5, 2)):
+        np.testing.assert_array_equal([doubled(x), jax.jit(doubled)(x)], [2 * x, 2 * x])
+    np.testing.assert_array_equal(jax.grad(lambda x: doubled(x).sum())(x), 2 * x)
+    with pytest.raises(ValueError, match="one leading size"):
+        jaxdp.split_batch(jnp.add)(np.ones(7), np.ones(8))
     shared = model(*sparse(6, 2))
 
     def visits(gamma):

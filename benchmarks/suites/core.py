@@ -14,11 +14,11 @@ SOFT_GRADIENT = [partial(f, temperature=TEMPERATURE) for f in (ours.gradient, tr
 def cases(options):
     medium = partial(families.stock, S=1000, A=10)
     return [
-        case("batch", families.batch, *SOLVE, peers.FOR_DENSE, 5),
-        case("sweep", families.sweep, *SOLVE, peers.FOR_DENSE, 3),
+        case("batch", families.batch, *SOLVE, peers.FOR_DENSE, 8),
+        case("sweep", families.sweep, *SOLVE, peers.FOR_DENSE, 4),
         case("dense", families.stock, *SOLVE, peers.FOR_DENSE, 2),
-        case("gradient", medium, *SOFT_GRADIENT, peers.FOR_GRADIENT, 6),
-        case("garnet", families.garnet, *SOLVE, peers.FOR_SPARSE, 3),
-        case("maze", families.maze, *SOLVE, peers.FOR_SPARSE, 15),
-        case("savings", families.savings, *SOLVE, peers.FOR_SPARSE, 10),
+        case("gradient", medium, *SOFT_GRADIENT, peers.FOR_GRADIENT, 12),
+        case("garnet", families.garnet, *SOLVE, peers.FOR_SPARSE, 4),
+        case("maze", families.maze, *SOLVE, peers.FOR_SPARSE, 50),
+        case("savings", families.savings, *SOLVE, peers.FOR_SPARSE, 30),
     ]
