@@ -23,6 +23,7 @@ from jaxdp.model.masks import Mask
 from jaxdp.model.outcomes import OutcomeRewards
 from jaxdp.model.prizes import without_prizes
 from jaxdp.model.ragged import Ragged
+from jaxdp.model.shocks import rank
 from jaxdp.model.sparse import Searchable, Sparse
 from jaxdp.model.timing import Timing
 from jaxdp.model.transitions import Transitions
@@ -71,6 +72,7 @@ class MDP(Tree):
     counts: Array | None = None
     dead_ends: bool = static(default=False)
     normalize: bool = static(default=False)
+    _state_rewards = None  # R[s], if so given; no field, so the pytree's structure is the same
 
     def __init__(
         self,
@@ -108,6 +110,8 @@ class MDP(Tree):
                 tables={"discount": discount, "duration": duration},
             )
             fields["counts"] = None if counts is None else as_owned(counts)
+            if rank(R) == 1:
+                fields["_state_rewards"] = as_floats(R, "R").astype(fields["R"].dtype)
         if counts is not None and fields["counts"].shape != fields["R"].shape:
             raise ValueError(f"counts must have shape {fields['R'].shape}, not {np.shape(counts)}")
         vars(self).update(fields, dead_ends=dead_ends, normalize=normalize)
@@ -221,10 +225,25 @@ class MDP(Tree):
         if "R" in changes and not changes.keys() & {"P", "terminal", "terminal_value"}:
             changes["R"] = self._without_new_prizes(changes["R"])
         mdp = MDP(**(fields | changes))
+        if self._state_rewards is not None and "R" not in changes:
+            is_suspect = bool(changes.keys() & {"terminal", "terminal_value"})
+            mdp._take_state_rewards(self._state_rewards, is_suspect)
         # `scan` and `cond` need the same structure, so what is now forbidden stands for the mask.
         if self.given_mask and self.given_mask.table is None and not is_concrete(mdp.R):
             vars(mdp)["given_mask"] = self.given_mask
         return mdp
+
+    def _take_state_rewards(self, R: Array, is_suspect: bool) -> None:
+        """Keep an old model's `R[s]`. A prize on a new terminal state raises, or makes R NaN."""
+        vars(self)["_state_rewards"] = R
+        has_no_worth = self.terminal is not None and self.terminal_value is None
+        if not (is_suspect and has_no_worth and self.R.ndim == 2):
+            return
+        with jax.ensure_compile_time_eval():
+            R = without_prizes(R, wrapped(self.P), self.num_actions, self.terminal)
+        if not is_concrete(R):
+            vars(self).pop("_model", None)
+            vars(self)["R"] = jnp.where(jnp.isnan(R)[:, None], jnp.nan, self.R)
 
     def _without_new_prizes(self, R: Any) -> Any:
         """New rewards, in which a prize must not give way to the old `terminal_value`."""
