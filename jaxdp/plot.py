@@ -40,6 +40,7 @@ def grid(
         policy: Int `[S]`, bool `[S, A]`, or probabilities `[S, A]`, which set the arrows' lengths.
         arrows: Each action's direction, "^>v<o" by default; `o` stays. A `desc` has "<v>^".
         fmt: The format of the numbers; by default ".2f", or "d" for integers.
+        ax: Where to draw; by default, on a new figure.
     """
     is_desc = getattr(layout, "dtype", None) == np.dtype("S1")
     cells, arrows = _cells(layout), ("<v>^" if is_desc else "^>v<o") if arrows is None else arrows
@@ -84,9 +85,12 @@ def convergence(
     *,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The residual of each traced iterate, or its greatest distance from `reference` values.
+    """The residual of each traced iterate.
 
-    `solutions` is one that was solved with `trace=`, or several under their labels.
+    Args:
+        solutions: One that was solved with `trace=`, or several under their labels.
+        reference: Draw each iterate's greatest distance from these values instead.
+        ax: Where to draw; by default, on a new figure.
     """
     named = {"": solutions} if isinstance(solutions, Solution) else solutions
     curves = [_errors(solution, reference) for solution in named.values()]
@@ -109,10 +113,14 @@ def values(
 ) -> "Axes":
     """The value against the state.
 
-    `states` gives each state's place on the axis. With N places and N * Z states, as in an
-    `Exogenous` model, each shock gets a line. So does each row of a batch or a finite horizon.
-    More than ten lines become a heat map. So do two-dimensional states, given as their `Grid`, its
-    shape, or places `[S, 2]`.
+    Args:
+        solution: Or its values. Each row of a batch or of a finite horizon gets a line, and more
+            than ten lines become a heat map.
+        states: Each state's place on the axis. With N places and N * Z states, as in an `Exogenous`
+            model, each shock gets a line. A `Grid` of two dimensions, its shape, or places `[S, 2]`
+            make a heat map.
+        labels: One for each line.
+        ax: Where to draw; by default, on a new figure.
     """
     v = np.asarray(solution.v if isinstance(solution, Solution) else solution, float)
     curves = _Curves.of(v, states, labels, solution)
@@ -131,7 +139,13 @@ def policy(
     labels: Sequence[str] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The action against the state, laid out as in `values`. `actions` are heights, or names."""
+    """The action against the state.
+
+    Args:
+        solution: Or its policy.
+        actions: Each action's height, or its name.
+        states, labels, ax: As in `values`.
+    """
     chosen = np.asarray(solution.policy if isinstance(solution, Solution) else solution)
     if chosen.dtype.kind not in "iu":
         raise ValueError(f"a policy must be integer actions here, not {chosen.dtype}")

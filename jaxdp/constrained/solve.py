@@ -60,6 +60,7 @@ def solve_constrained(
     (2.5, 1.5)
 
     Args:
+        mdp: One model.
         gamma: At 1, only policies that are sure to end count.
         costs: `[K, S, A]` or `[K, S]`. With rates they are per unit of time, as R is.
         budgets: `[K]`; inf leaves a cost free. For one budget, both may do without that axis.

@@ -14,15 +14,18 @@ from jaxdp.model.mdp import MDP
 
 
 def from_gymnasium(env: Any, **options: Any) -> MDP:
-    """The model in an environment's table `P`, given the environment or its registered name.
+    """The model in an environment's table `P`.
 
     States and actions keep their numbers. One terminal state is added after the last, and every
     `terminated` transition leads there. `mdp.start` is the start distribution, if there is one.
-    `options` go to `MDP`, as in `terminal_value=`.
 
     The outermost table is used, with what the wrappers around it do to rewards, actions, endings
     and the numbers of states. One that depends on chance or on the past is refused. Step limits
     are not part of the model.
+
+    Args:
+        env: The environment, or its registered name.
+        **options: Those of `MDP`, such as `terminal_value=`.
     """
     layers = [require("gymnasium").make(env) if isinstance(env, str) else env]
     while layers[-1] is not getattr(layers[-1], "unwrapped", layers[-1]):

@@ -41,6 +41,7 @@ def explore(
 
     Args:
         outcomes: `outcomes(state, action)` lists `(probability, next state, reward)`.
+        start: Any state.
         actions: `actions(state)` lists those allowed; a state with none is terminal. A plain list
             stands for the same in every state.
         max_states: Refuse to go past this many, or past 20 times as many outcomes (20 million at

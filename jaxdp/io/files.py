@@ -40,11 +40,16 @@ def read_csv(
     encoding: str = "utf-8",
     **headers: Any,
 ) -> MDP:
-    """A model from a CSV file with one row for each transition; see `from_table`.
+    """A model from a CSV file with one row for each transition.
 
     The header shows the separator, and rows above it are skipped. Errors count rows as a
-    spreadsheet does. `decimal` or `thousands` is needed only where the numbers leave the marks in
-    doubt. A file whose name ends in .gz, .bz2 or .xz is unpacked.
+    spreadsheet does.
+
+    Args:
+        path: Or an open file. One whose name ends in .gz, .bz2 or .xz is unpacked.
+        decimal, thousands: The marks in numbers, needed only where those leave them in doubt.
+        encoding: That of the file.
+        terminal, terminal_value, dead_ends, normalize, **headers: As in `from_table`.
     """
     options, marks = (
         (True, terminal, terminal_value, dead_ends, normalize),

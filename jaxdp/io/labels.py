@@ -34,9 +34,11 @@ def labelled(mdp: MDP, labels: Labels) -> MDP:
 
 
 def labels(mdp: MDP) -> Labels:
-    """The labels of a model from `from_table`, `read_csv`, `from_samples` or `explore`.
+    """The labels of a model's states and actions.
 
-    For one from `from_function`, they are the points of its grids.
+    Args:
+        mdp: From `from_table`, `read_csv`, `from_samples` or `explore`; or from `from_function`,
+            whose labels are the points of its grids.
     """
     if "_labels" not in vars(mdp) and isinstance(mdp.P, Computed):
         states, actions = (
@@ -67,11 +69,14 @@ def as_index(values: Any) -> Any:
 
 
 def to_frame(mdp: MDP, solution: Solution, *, per_action: bool = False) -> Any:
-    """A solution as a DataFrame of each state's value and action, under the table's labels.
+    """A solution as a DataFrame of each state's value and action.
 
-    Batch axes and time are outer levels of the index. A terminal state has no action, nor has one
-    that can't avoid a dead end. `per_action=True` gives the q and the probability of every allowed
-    action instead.
+    A terminal state has no action, nor has one that can't avoid a dead end.
+
+    Args:
+        mdp: A model with `labels`.
+        solution: Its batch axes and its time become outer levels of the index.
+        per_action: Give the q and the probability of every allowed action instead.
     """
     pd, names = require("pandas"), labels(mdp)
     v, S = np.asarray(solution.v), len(names.states)

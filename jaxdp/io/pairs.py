@@ -18,10 +18,13 @@ DENSE_SHARE = 0.25  # a dense matrix stays dense if it lists this share of all p
 
 
 def from_pairs(states: ArrayLike, actions: ArrayLike, P: Any, R: ArrayLike, **options: Any) -> MDP:
-    """A model in which action `actions[i]` in state `states[i]` pays `R[i]` and moves by `P[i]`.
+    """A model from a list of L state-action pairs, in any order. Those not listed are forbidden.
 
-    `P` is an array or a SciPy matrix `[L, S]`. Pairs may come in any order, and those not listed
-    are forbidden. `R` and a dense `P` may be traced. `options` go to `MDP`, as in `terminal=`.
+    Args:
+        states, actions: Int `[L]`.
+        P: Each pair's row: an array, which may be traced, or a SciPy matrix `[L, S]`.
+        R: Each pair's reward, `[L]`. It may be traced.
+        **options: Those of `MDP`, such as `terminal=`.
     """
     is_sparse = scipy.sparse.issparse(P)
     if not is_sparse and is_concrete(P):
@@ -54,7 +57,12 @@ def from_pairs(states: ArrayLike, actions: ArrayLike, P: Any, R: ArrayLike, **op
 
 
 def from_quantecon(ddp: Any, **options: Any) -> MDP:
-    """The model of a `quantecon.markov.DiscreteDP`. Pass `ddp.beta` to the solver as gamma."""
+    """The model of a `quantecon.markov.DiscreteDP`.
+
+    Args:
+        ddp: In either of its forms. Pass `ddp.beta` to the solver as gamma.
+        **options: Those of `MDP`, such as `terminal=`.
+    """
     if not all(hasattr(ddp, name) for name in ("Q", "R", "s_indices", "a_indices")):
         raise ValueError(f"from_quantecon needs a DiscreteDP, not a {type(ddp).__name__}")
     if ddp.s_indices is None:

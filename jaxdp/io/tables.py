@@ -24,12 +24,13 @@ def from_table(
     thousands: str | None = None,
     **headers: Any,
 ) -> MDP:
-    """A model from a DataFrame, or a mapping of columns, with one row for each transition.
+    """A model from a table with one row for each transition.
 
     States and actions may be any labels; see `labels` and `to_frame`. An action with no row in a
     state is forbidden there. Rows with the same state, action and next state add up.
 
     Args:
+        table: A DataFrame, or a mapping of columns.
         terminal: The labels of the terminal states, or True for all that have no rows of their own.
         terminal_value: What they are worth: a number, or a mapping from their labels.
         dead_ends: Other states with no rows of their own are worth -inf; see `MDP`.

@@ -22,7 +22,11 @@ from jaxdp.xla.batching import for_members
 
 
 def stack(mdps: Sequence[MDP]) -> MDP:
-    """A batch of models of one kind and shape, for `jax.vmap`."""
+    """A batch for `jax.vmap`.
+
+    Args:
+        mdps: Models of one kind and shape.
+    """
     mdps = list(mdps)
     if not mdps:
         raise ValueError("stack needs at least one model")

@@ -24,9 +24,10 @@ PROBABILITIES, REWARDS = 1, 2  # their places among a pair's outcomes, after the
 
 
 class Grid(Tree):
-    """Numbers the integer vectors whose entry i runs from 0 to `shape[i] - 1`, last entry fastest.
+    """Numbers integer vectors, last entry fastest, so that they index `sol.v.reshape(grid.shape)`.
 
-    So `sol.v.reshape(grid.shape)` is indexed by the vector. An int shape makes scalar points.
+    Args:
+        shape: Entry i runs from 0 to `shape[i] - 1`. An int makes scalar points.
     """
 
     shape: int | tuple[int, ...] = static()

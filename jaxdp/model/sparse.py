@@ -125,9 +125,11 @@ class Searchable(Transitions, kw_only=True):
 
 
 class Sparse(Searchable):
-    """In place of P: (s, a) leads to `successors[s, a, k]` with `probabilities[s, a, k]`.
+    """In place of P, where each pair has few outcomes.
 
-    Pad short rows with probability 0. Repeated successors add up.
+    Args:
+        successors: Int `[S, A, K]`: the next state of each outcome. Repeated ones add up.
+        probabilities: `[S, A, K]`. Pad short rows with 0.
     """
 
     successors: Array

@@ -48,10 +48,10 @@ def backward_induction(
     """Solve `horizon` steps: `.v` is `[T + 1, S]`, and `.policy` is `[T, S]`.
 
     Args:
+        horizon: The number of steps, T.
         gamma: The discount; or `[T]`, what each step discounts the next one's value by.
         final_value: The value of ending in each state, 0 by default; -inf rules a state out.
             A terminal state keeps its own worth.
-        risk: A measure from `jaxdp.risk`, to take in place of the mean over a step's outcomes.
         policy: Evaluate this policy instead: int `[S]` or `[T, S]`, float `[S, A]` or `[T, S, A]`.
         rewards: `[T, S, A]`, in place of the model's. If they have -inf entries they decide what
             is allowed, within an explicit `mask`; if not, what is forbidden stays so.
@@ -59,6 +59,7 @@ def backward_induction(
             the shock alone will do.
         first_only: Return step 0 alone, with no axis of time, and store no other step.
         keep_q: Also return `.q`, `[T, S, A]`. A temperature or `first_only` implies this.
+        mdp, temperature, risk: As in `solve`.
     """
     stages = Stages.of(mdp, count(horizon, "horizon", 0), policy, rewards, transitions)
     parameters = Parameters.of(gamma, temperature, stages.steps)

@@ -38,20 +38,7 @@ MAX_ITERATIONS = 10**7
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of every iterative solver.
-
-    Attributes:
-        temperature: Replace max by `t * logsumexp(q / t)`; for a given policy, add its entropy.
-        risk: A measure from `jaxdp.risk`, to take in place of the mean over a step's outcomes.
-        tol: The `error_bound` to reach. By default each value is within about sqrt(eps) of its
-            own size, and each action is optimal to within rounding.
-        max_iterations: Give up after this many.
-        v0: The values to start from; also resumes a solve that was stopped.
-        trace: Record this many iterates, the start included, in `Solution.trace`.
-        strict: If false, a solve that misses `tol` returns its last iterate, with its bound.
-            With `max_iterations`, a textbook solver then returns that very iterate.
-        progress: Show a progress bar.
-    """
+    """The keyword arguments of every iterative solver. `solve` says what each does."""
 
     temperature: ArrayLike | None
     risk: Measure | None
@@ -66,14 +53,29 @@ class Options(TypedDict, total=False):
 def solve(
     mdp: MDP, gamma: ArrayLike, *, must_end: bool = False, **options: Unpack[Options]
 ) -> Solution:
-    """The optimal values and policy, by the fastest method. gamma 1 means total reward.
-
-    With `must_end`, only policies that are sure to reach a terminal state count, and a state with
-    none is worth -inf. If the model declares no terminal state, its absorbing states are the ends.
+    """The optimal values and policy, by the fastest method.
 
     >>> mdp = jaxdp.MDP([[[1, 0], [0, 1]], [[0, 1], [1, 0]]], [[0, 0], [1, 0]])
     >>> jaxdp.solve(mdp, 0.5).policy.tolist()
     [1, 0]
+
+    Args:
+        mdp: One model. For a batch, use `jax.vmap`.
+        gamma: The discount, from 0 to 1. At 1 the criterion is total reward.
+        must_end: At gamma 1, only policies that are sure to reach a terminal state count, and a
+            state with none is worth -inf. If the model declares none, absorbing states stand in.
+
+    Options:
+        temperature: Replace max by `t * logsumexp(q / t)`; for a given policy, add its entropy.
+        risk: A measure from `jaxdp.risk`, to take in place of the mean over a step's outcomes.
+        tol: The `error_bound` to reach. By default each value is within about sqrt(eps) of its
+            own size, and each action is optimal to within rounding.
+        max_iterations: Give up after this many.
+        v0: The values to start from; also resumes a solve that was stopped.
+        trace: Record this many iterates, the start included, in `Solution.trace`.
+        strict: If false, a solve that misses `tol` returns its last iterate, with its bound.
+            With `max_iterations`, a textbook solver then returns that very iterate.
+        progress: Show a progress bar.
     """
     return _run(InexactPolicyIteration(), mdp, gamma, options, must_end=must_end)
 
@@ -86,9 +88,12 @@ def evaluate(
     must_end: bool = False,
     **options: Unpack[Options],
 ) -> Solution:
-    """The values of a policy, int `[S]` or float `[S, A]`, by the fastest method.
+    """The values of a policy, by the fastest method.
 
-    With `must_end`, they are -inf where it isn't sure to reach a terminal state.
+    Args:
+        policy: Each state's action, int `[S]`, or the actions' probabilities, float `[S, A]`.
+        must_end: At gamma 1, the value is -inf where the policy may never reach a terminal state.
+        mdp, gamma, **options: As in `solve`.
     """
     return _run(
         InexactPolicyIteration(), mdp, gamma, options, policy=given(policy), must_end=must_end
@@ -102,13 +107,15 @@ def solve_average(
     multichain: bool = False,
     **options: Unpack[Options],
 ) -> Solution:
-    """The best long-run reward per step, `.gain`, or that of `policy`; `.v` is the bias.
+    """The best long-run reward per step, `.gain`; `.v` is the bias.
 
     If the model has durations or rates, the gain is per unit of time.
 
-    `tol` and `error_bound` are about the gain, which must be the same from every state, unless
-    `multichain`: then `.gain` is `[S]`, and `.v` is the returned policy's bias, up to
-    a constant in each recurrent class.
+    Args:
+        policy: Evaluate this policy instead, as in `evaluate`.
+        multichain: Let the gain differ between states. `.gain` is then `[S]`, and `.v` is the
+            returned policy's bias, up to a constant in each recurrent class.
+        mdp, **options: As in `solve`, but `tol` and `error_bound` are about the gain.
     """
     if isinstance(mdp, MDP) and mdp.terminal_value is not None:
         raise ValueError(
@@ -150,14 +157,24 @@ def policy_evaluation(
     in_place: bool = False,
     **options: Unpack[Options],
 ) -> Solution:
-    """The textbook's sweeps of the Bellman expectation equation; `in_place` goes state by state."""
+    """The textbook's sweeps of the Bellman expectation equation.
+
+    Args:
+        in_place: Sweep state by state, from the newest values.
+        mdp, policy, gamma, **options: As in `evaluate`.
+    """
     return _run(ValueIteration(bool(in_place)), mdp, gamma, options, policy=given(policy))
 
 
 def value_iteration(
     mdp: MDP, gamma: ArrayLike, *, in_place: bool = False, **options: Unpack[Options]
 ) -> Solution:
-    """The textbook's sweeps of the Bellman optimality equation; `in_place` goes state by state."""
+    """The textbook's sweeps of the Bellman optimality equation.
+
+    Args:
+        in_place: Sweep state by state, from the newest values.
+        mdp, gamma, **options: As in `solve`.
+    """
     return _run(ValueIteration(bool(in_place)), mdp, gamma, options)
 
 
@@ -166,8 +183,10 @@ def policy_iteration(
 ) -> Solution:
     """The textbook's policy iteration: evaluate exactly, then improve.
 
-    It starts from `policy0`, or from the policy that is greedy for `v0`. At gamma 1, states from
-    which that policy never ends start with an action that does.
+    Args:
+        policy0: The first policy; by default, the one that is greedy for `v0`. At gamma 1, states
+            from which it never ends start with an action that does.
+        mdp, gamma, **options: As in `solve`.
     """
     return _run(PolicyIteration(), mdp, gamma, options, policy0=policy0)
 
@@ -181,7 +200,14 @@ def truncated_policy_iteration(
     in_place: bool = False,
     **options: Unpack[Options],
 ) -> Solution:
-    """Policy iteration with `sweeps` sweeps of evaluation per improvement; 1 is value iteration."""
+    """Policy iteration that evaluates each policy by a few sweeps.
+
+    Args:
+        sweeps: How many for each improvement; 1 is value iteration.
+        policy0: The first policy; by default, the one that is greedy for `v0`.
+        in_place: Sweep state by state, from the newest values.
+        mdp, gamma, **options: As in `solve`.
+    """
     rounds: Any = count(sweeps, "sweeps", 1) if is_concrete(sweeps) else jnp.maximum(sweeps, 1)
     method = TruncatedPolicyIteration(rounds, bool(in_place))
     return _run(method, mdp, gamma, options, policy0=policy0)

@@ -50,11 +50,13 @@ def reach(
     [0.5, 1.0, 0.0]
 
     Args:
+        mdp: One model.
         goal, avoid: Bool `[S]`, or state numbers. A state in both is a goal. Other terminal states
             and dead ends are as those in `avoid`.
         minimize: Find the least chance instead.
         horizon: The most steps to take. As in `backward_induction`, `.v` is then `[T + 1, S]` and
-            `.policy` is `[T, S]`, or with `first_only` those of step 0 alone.
+            `.policy` is `[T, S]`.
+        first_only: With a horizon, return step 0 alone.
         tol: The `error_bound` to reach, without a horizon. By default each chance is within about
             sqrt(eps) of itself.
     """

@@ -22,7 +22,12 @@ from jaxdp.xla.reductions import best, first_true
 
 
 def q_values(mdp: MDP, v: ArrayLike, gamma: ArrayLike, *, risk: Measure | None = None) -> Array:
-    """`R + gamma * P v`, `[S, A]`: -inf if forbidden, and in a terminal state its worth."""
+    """`R + gamma * P v`, `[S, A]`: -inf if forbidden, and in a terminal state its worth.
+
+    Args:
+        v: Any values, `[S]`.
+        mdp, gamma, risk: As in `solve`.
+    """
     return _step(mdp, v, Parameters.of(gamma, None), None, risk)[0]
 
 
@@ -35,12 +40,22 @@ def bellman(
     temperature: ArrayLike | None = None,
     risk: Measure | None = None,
 ) -> Array:
-    """One sweep of the Bellman optimality equation, or of a policy's expectation equation."""
+    """One sweep of the Bellman optimality equation.
+
+    Args:
+        v: Any values, `[S]`.
+        policy: Sweep this policy's expectation equation instead; int `[S]` or float `[S, A]`.
+        mdp, gamma, temperature, risk: As in `solve`.
+    """
     return _step(mdp, v, Parameters.of(gamma, temperature), policy, risk)[1]
 
 
 def greedy(q: ArrayLike) -> Array:
-    """The best action in each state. Ties, to within rounding, go to the lowest index."""
+    """The best action in each state. Ties, to within rounding, go to the lowest index.
+
+    Args:
+        q: Action values, whose last axis is the action.
+    """
     q = as_floats(q, "q")
     if q.ndim == 0:
         raise ValueError("q must have an axis of actions, as in q[s, a]")
