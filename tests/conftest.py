@@ -22,6 +22,15 @@ def few_programs():
     jax.clear_caches()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--all"):
+        pytest.skip("slow to compile; pass --all")
+
+
 def pytest_configure(config):
     """Compiling is most of the suite's time, so workers and later runs share what is compiled."""
     if jax.config.jax_compilation_cache_dir is None and hasattr(config, "cache"):

@@ -27,6 +27,7 @@ def assert_same(sol, other):
 
 
 @pytest.mark.parametrize(("count", "device"), [(9001, "CPU"), (9002, "GPU")])
+@pytest.mark.slow
 def test_a_bad_member_of_thousands_fails_alone_and_at_once(count, device, monkeypatch):
     # Compiled programs are kept by shape, so each way of chunking has a shape of its own.
     monkeypatch.setattr(thresholds, "CPU_CHUNK_BYTES", getattr(thresholds, f"{device}_CHUNK_BYTES"))
@@ -77,6 +78,7 @@ def test_members_stop_and_are_traced_on_their_own():
         assert_close((sol.v, sol.trace.v), (alone.v, alone.trace.v))
 
 
+@pytest.mark.slow
 def test_nested_vmap_over_each_input():
     Ps, Rs = map(np.array, zip(*(random_mdp(seed, 28, 2) for seed in range(3)), strict=True))
     gammas, v0 = np.array([0.5, 0.99]), np.array([np.zeros(28), np.full(28, 50.0)])
@@ -162,6 +164,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_the_program_for_cuda_has_no_callback_and_no_tf32(name, monkeypatch):
     monkeypatch.setattr(thresholds, "CPU_CHUNK_BYTES", thresholds.GPU_CHUNK_BYTES)
     program = jax.jit(jax.vmap(lambda P, R: PROGRAMS[name](MDP(P, R))))

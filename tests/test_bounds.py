@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import numpy as np
+import pytest
 
 import jaxdp
 from tests.families import (
@@ -46,6 +47,7 @@ def refusals(family, solutions, context):
     [*((name, SMALL) for name in SOLVERS), ("solve", LARGE), ("policy_iteration", LARGE)],
     float64=[("solve", SMALL), ("value_iteration", SMALL), ("solve", LARGE)],
 )
+@pytest.mark.slow
 def test_bounds_hold_finished_or_not(case, precision):
     solver, shape = case
     family, faults = assorted(*shape), []
@@ -116,6 +118,7 @@ def test_bounds_hold_for_a_given_policy(case, precision):
 
 
 @in_precisions("solver", ["solve", "value_iteration"], float64=["solve"])
+@pytest.mark.slow
 def test_soft_bounds_hold(solver, precision):
     family, faults = assorted(5, 3, 1), []
     for gamma, temperature in [(0.0, 1.0), (0.9, 1e-6), (0.9, 1e6), (0.99, 0.1), (0.9999, 1.0)]:
@@ -140,6 +143,7 @@ def test_the_loss_bound_covers_probabilities_that_rounding_has_moved():
         assert 0 < loss <= sol.loss_bound < np.inf
 
 
+@pytest.mark.slow
 def test_bounds_hold_on_long_rows_of_equal_entries():
     """Equal terms all round the same way, which is the worst case for a sum."""
     S, gammas = 2000, np.float32([0.5, 0.9, 0.999])

@@ -100,15 +100,18 @@ def test_thirty_orders_of_magnitude(solver, precision):
 
 
 @in_precisions("solver", ["solve", "value_iteration"], float64=["solve"])
+@pytest.mark.slow
 def test_thirty_orders_of_magnitude_in_total_reward(solver, precision):
     assert_right(SOLVERS[solver], uneven(6, 3, 6, ends=True), [1.0])
 
 
+@pytest.mark.slow
 def test_thirty_orders_of_magnitude_by_iteration(precision):
     assert_right(jaxdp.solve, uneven(70, 2, 1), [0.3, 0.99, 0.9999])
 
 
 @float32_only
+@pytest.mark.slow
 def test_thirty_orders_of_magnitude_by_iteration_in_total_reward(precision):
     assert_right(jaxdp.solve, uneven(70, 2, 1, ends=True), [1.0])
 
@@ -151,6 +154,7 @@ def savings(aversion, least_income):
     [("float32", 3, 0), ("float64", 5, 0), ("float64", 10, 0.01)],
     indirect=["precision"],
 )
+@pytest.mark.slow
 def test_savings_beside_ruin(precision, aversion, least_income):
     work, R, v, policy = savings(aversion, least_income)
     mdp, tolerance = MDP(Exogenous(work), R), np.finfo(precision).eps ** 0.5
@@ -164,6 +168,7 @@ def test_savings_beside_ruin(precision, aversion, least_income):
 
 
 @float32_only
+@pytest.mark.slow
 def test_the_slope_of_a_value_beside_ruin(precision):
     """Values are in proportion to the rewards, so the slope in their scale is the value."""
     work, R, v, _ = savings(3, 0)
@@ -206,6 +211,7 @@ def test_a_fine_grid_of_actions():
 
 @pytest.mark.parametrize("form", ["sparse", "dense"])
 @float32_only
+@pytest.mark.slow
 def test_long_odds(form, precision):
     """The chance of winning an unfair game is 1e-30 from the poorest start."""
     S, up = 171, 0.4
@@ -237,6 +243,7 @@ def test_rewards_that_underflow_are_refused():
     np.testing.assert_allclose(found.v[1:, 0], [2e-29, 0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_average_reward_beside_a_huge_penalty(precision):
     """One state, which can be avoided, costs up to 1e30. The others are as if it weren't there."""
     rng, members, tolerance = np.random.default_rng(0), [], np.finfo(precision).eps ** 0.5

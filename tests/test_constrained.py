@@ -35,6 +35,7 @@ def totals(P, tables, gamma, probs, law):
     return np.einsum("sa,ksa->k", visits, np.where(visits > 0, tables, 0))
 
 
+@pytest.mark.slow
 def test_a_known_answer(precision):
     mdp = MDP([[[0, 1], [0.5, 0.5]], [[0, 1], [0, 1]]], [[1, 2], [0, 0]], terminal=[1])
     best = solve_constrained(mdp, 1.0, [[0, 1], [0, 0]], 1.0, 0)
@@ -93,6 +94,7 @@ def test_against_linear_programming(budgets, precision):
 
 
 @in_precisions("gamma", [0.99, 1.0], float64=[0.99])
+@pytest.mark.slow
 def test_a_lake_with_a_limit_on_falling_in(gamma, precision):
     """Waiting is free of both costs, and at gamma 1 never ends."""
     rng = np.random.default_rng(0)
@@ -117,6 +119,7 @@ def test_a_lake_with_a_limit_on_falling_in(gamma, precision):
 
 
 @families.float32_only
+@pytest.mark.slow
 def test_budgets_at_the_least_that_is_possible(precision):
     rng = np.random.default_rng(0)
     cells = np.where(rng.random((20, 20)) < 0.05, "H", ".")
@@ -140,6 +143,7 @@ def test_budgets_at_the_least_that_is_possible(precision):
     assert best.status[1] == Status.PRECISION or best.value[1] == pytest.approx(-exact.fun, 0.01)
 
 
+@pytest.mark.slow
 def test_discounts_terminal_values_and_dead_ends():
     rng = np.random.default_rng(1)
     (P, R), d, costs = families.random_mdp(), rng.uniform(0.8, 0.99, (6, 3)), rng.random((1, 6, 3))
@@ -159,6 +163,7 @@ def test_discounts_terminal_values_and_dead_ends():
 
 
 @pytest.mark.parametrize("huge", [1e6, 1e9])
+@pytest.mark.slow
 def test_a_few_huge_costs(huge):
     """The true costs of the returned policy are checked, since HiGHS can't be trusted here."""
     rng, law = np.random.default_rng(0), np.eye(6)[0]
@@ -175,6 +180,7 @@ def test_a_few_huge_costs(huge):
             assert totals(P[i], dear[i], 0.9, sol.probs, law) <= 1.001 * budgets[i]
 
 
+@pytest.mark.slow
 def test_costs_that_have_no_price_are_right_under_a_tolerance():
     costs = np.broadcast_to([0.0, 1], (3, 2)), [[1, 1], [0, 0], [0, 0]]
     best = solve_constrained(jaxdp.problems.forest(), 0.9, costs, [2, np.inf], 0, tol=1e-3)
@@ -182,6 +188,7 @@ def test_costs_that_have_no_price_are_right_under_a_tolerance():
     assert best.error_bound <= 1e-3
 
 
+@pytest.mark.slow
 def test_a_policy_must_end_whether_or_not_gamma_is_traced():
     mdp = MDP(families.moves([[1, 2], [1, 1], [2, 2]]), [[-1, 0], [0, 0], [0, 0]], terminal=[1])
     values = jax.vmap(lambda gamma: solve_constrained(mdp, gamma, np.zeros(3), 5.0, 0).value)
@@ -192,6 +199,7 @@ def test_a_policy_must_end_whether_or_not_gamma_is_traced():
         solve_constrained(mdp, 0.9, [0, 1, 0], 0.1, 0)
 
 
+@pytest.mark.slow
 def test_costs_per_unit_of_time():
     """A machine is repaired at rate 1 for nothing, or at rate 4 by a crew, for 1 an hour."""
     mdp = jaxdp.from_rates([[[0, 1], [0, 1]], [[1, 0], [4, 0]]], [10, 0])
@@ -200,6 +208,7 @@ def test_costs_per_unit_of_time():
     assert best.value == pytest.approx(10 * 14 / 2.1, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_derivatives_against_finite_differences(float64):
     rng = np.random.default_rng(2)
     (P, R), costs = families.random_mdp(), rng.random((2, 6, 3))
@@ -217,6 +226,7 @@ def test_derivatives_against_finite_differences(float64):
     assert_close(jax.jacfwd(answer)(0.0), differences, "float64", factor=100)
 
 
+@pytest.mark.slow
 def test_the_slope_in_a_budget_is_its_multiplier():
     mdp, costs = MDP(*families.random_mdp()), np.random.default_rng(0).random((6, 3))
 

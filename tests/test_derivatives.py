@@ -105,6 +105,7 @@ def test_first_and_second_derivatives_in_every_input(size, soft, follow, dtype):
 
 
 @pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.slow
 def test_total_reward(soft, float64):
     x, allowed = inputs()
     x, ends = x | {"gamma": 1.0}, np.arange(S) >= 3
@@ -129,6 +130,7 @@ def test_finite_horizon(precision):
 
 
 @pytest.mark.parametrize("follow", [False, True])
+@pytest.mark.slow
 def test_the_gain_and_the_bias(follow, float64):
     x, allowed = inputs()
 
@@ -210,6 +212,7 @@ ORDERS = {
 
 
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.slow
 def test_transformations_compose_in_any_order(order):
     assert_close(
         ORDERS[order](along(solved))(THETAS), ORDERS[order](along(unrolled))(THETAS), factor=10
@@ -228,6 +231,7 @@ def test_a_second_derivative_through_scan_is_right_or_an_error():
 
 
 @pytest.mark.parametrize("solver", ["value_iteration", "policy_iteration", "truncated"])
+@pytest.mark.slow
 def test_every_solver_has_the_same_derivative(solver):
     x, allowed = inputs()
     found = quick_jit(jax.grad(loss_of(solved, allowed, solver=SOLVERS[solver])))(x)
@@ -243,6 +247,7 @@ def soft_slopes(P, R, gamma, temperature):
     return outputs(R, temperature), jax.jacrev(outputs, (0, 1))(R, temperature)
 
 
+@pytest.mark.slow
 def test_a_forbidden_action_does_not_poison_gradients(precision):
     (v, *_), ((in_R, in_t), *_) = soft_slopes(
         *padded(np.ones((1, 3, 1)), [[1, 0, -np.inf]]), 0.9, 1.0

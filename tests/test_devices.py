@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -44,10 +46,12 @@ def test_a_solve_inside_a_users_own_shard_map():
     assert_pass(start("own_shard_map", devices=4))
 
 
+@pytest.mark.slow
 def test_the_states_of_every_kind_of_model_over_four_devices():
     assert_pass(start("states", devices=4))
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

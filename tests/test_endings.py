@@ -79,6 +79,7 @@ def assert_bounded(sol, v):
 @pytest.mark.parametrize(
     ("kind", "precision"), [("dense", "float32"), ("sparse", "float64")], indirect=["precision"]
 )
+@pytest.mark.slow
 def test_the_optimum_at_any_gamma(kind, precision):
     mdp, solve = build(kind), quick_jit(jaxdp.solve)
     for gamma in 0.0, 0.9, 1.0:
@@ -133,6 +134,7 @@ def slopes_by_differences(value, *arrays):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_derivatives_in_counts_terminal_values_and_gamma(kind, float64):
     """One kind takes the infinite horizon, which is slow to compile."""
     steps = 100 if kind == "dense" else 3
@@ -256,6 +258,22 @@ def test_rewards_by_state_may_not_hide_a_prize():
         mdp.replace(R=R - [1, 0, 0])
         with pytest.raises(ValueError, match="is terminal"):
             mdp.replace(R=2 * R)
+
+
+def test_a_state_that_replace_makes_terminal_may_not_hide_one_either():
+    def ended(R):
+        return MDP(FORK, R).replace(start=0).replace(terminal=[1, 2])
+
+    plain, prize = np.array([[-1.0, -1, -1], [-1, -1, 50]])
+    assert_close(jaxdp.solve(ended(plain), 1.0).v, np.array([-1.0, 0, 0]))
+    with pytest.raises(ValueError, match=r"R\[2\] is 50.*terminal_value=R"):
+        ended(prize)
+    with pytest.raises(ValueError, match="is terminal"):
+        jax.jit(lambda: ended(prize).R)()
+    stuck = MDP(FORK, plain, mask=np.arange(3)[:, None] == [2, 2], dead_ends=True)
+    assert stuck.replace(terminal=[2]).terminal[2]
+    q = jax.vmap(lambda R: jaxdp.q_values(ended(R), 0, 1.0))(np.stack([plain, prize]))
+    assert np.isnan(q).all((1, 2)).tolist() == [False, True]
 
 
 def test_a_wall_may_have_any_reward():

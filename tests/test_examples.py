@@ -141,8 +141,7 @@ def test_robust_treatment(example):
 def test_frontier(example):
     best, budgets = example.best.check(), example.budgets
     assert (best.costs <= budgets * 1.001).all() and (np.diff(best.multipliers) < 0.1).all()
-    assert best.value[-1] == pytest.approx(
-        example.lake.start @ jaxdp.solve(example.lake, 1.0).v, 1e-4
-    )
+    free = example.lake.start @ jaxdp.solve(example.lake, 1.0).v
+    np.testing.assert_allclose(best.value[-1], free, 1e-4)
     slopes = np.diff(best.value) / np.diff(budgets)
     assert (slopes < best.multipliers[:-1] + 1).all() and (slopes > best.multipliers[1:] - 1).all()

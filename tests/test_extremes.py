@@ -12,6 +12,7 @@ from tests.families import SOLVERS, each, moves, padded, random_mdp
 
 @pytest.mark.parametrize("solver", ["solve", "value_iteration", "policy_iteration"])
 @pytest.mark.parametrize("S", [6, 28])
+@pytest.mark.slow
 def test_a_costly_trap_leaves_the_other_states_accurate(solver, S):
     models = []
     for seed, cost in enumerate([1e3, 1e5, 1e7, 1e9, 1e20]):

@@ -49,6 +49,7 @@ def assert_solves_to(mdp, gamma, v, slack=1e-9):
         ("Taxi-v4", 6.3274643149, 7.93),
     ],
 )
+@pytest.mark.slow
 def test_gymnasium_values(name, discounted, total):
     env = pytest.importorskip("gymnasium").make(name)
     mdp = jaxdp.from_gymnasium(env)

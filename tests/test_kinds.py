@@ -90,6 +90,7 @@ def form(kind, ends=False):
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.slow
 def test_discounted_and_total_reward(kind):
     mdp, P = form(kind, ends=True)
     solve = quick_jit(jaxdp.solve)
@@ -102,6 +103,7 @@ def test_discounted_and_total_reward(kind):
 
 
 @pytest.mark.parametrize("kind", ["exogenous", "function", "spilled"])
+@pytest.mark.slow
 def test_every_other_question(kind):
     mdp, P = form(kind)
     truth, chain = Exact(P, R, 0.9), chain_of(P, R, POLICY)[0]
@@ -148,6 +150,7 @@ def unrolled_on_the_dense_form():
 
 
 @pytest.mark.parametrize("kind", ["sparse", "exogenous", "function"])
+@pytest.mark.slow
 def test_batched_values_and_gradients(kind, float64):
     def value(logits, R):
         return jaxdp.solve(BUILDERS[kind](jax.nn.softmax(logits), R), 0.9).v[0]
@@ -207,6 +210,7 @@ def walk(forward, stay_reward, go_reward, slip):
 
 
 @pytest.mark.parametrize("slip", [0, 0.25])
+@pytest.mark.slow
 def test_a_long_ring_and_a_long_corridor(slip, precision):
     gamma, last = 0.999, STATES == LONG - 1
     per_state = gamma * (1 - slip) / (1 - gamma * slip)
@@ -220,6 +224,7 @@ def test_a_long_ring_and_a_long_corridor(slip, precision):
 
 
 @pytest.mark.parametrize("slip", [0, 0.25])
+@pytest.mark.slow
 def test_a_long_corridor_undiscounted_and_the_visits_to_a_long_ring(slip):
     last = STATES == LONG - 1
     corridor = walk(STATES + ~last, -1.0 * ~last, -1.0 * ~last, slip)
@@ -230,6 +235,7 @@ def test_a_long_corridor_undiscounted_and_the_visits_to_a_long_ring(slip):
     assert_close(jaxdp.occupancy(ring, onward, 0.999, 0)[:, 1], visits, factor=10)
 
 
+@pytest.mark.slow
 def test_a_long_ring_on_average():
     ring = walk((STATES + 1) % LONG, -1, STATES == LONG - 1, slip=0)
     sol = jaxdp.solve_average(ring)

@@ -102,10 +102,12 @@ def assert_solves(solver, S, gammas, seeds, families=FAMILIES, form=lambda mdp: 
     no_faults(faults)
 
 
+@pytest.mark.slow
 def test_a_thousand_states(precision):
     assert_solves(jaxdp.solve, 1000, (0.9, 0.99, 0.9999, 1.0), seeds=6)
 
 
+@pytest.mark.slow
 def test_too_many_states_to_factorise(precision):
     assert_solves(jaxdp.solve, 2500, (0.999, 1.0), seeds=1)
 
@@ -114,10 +116,12 @@ def test_dense_forms(precision):
     assert_solves(jaxdp.solve, 200, (0.99, 0.99999, 1.0), seeds=2, form=MDP.to_dense)
 
 
+@pytest.mark.slow
 def test_policy_iteration(precision):
     assert_solves(jaxdp.policy_iteration, 200, (0.99, 0.9999), seeds=2)
 
 
+@pytest.mark.slow
 def test_a_batch_of_every_family(precision):
     cases = [solved(family, 200, 0.9999, seed) for family in FAMILIES for seed in range(2)]
     found = each(jaxdp.solve, jaxdp.stack([model.mdp() for model, _ in cases]), gamma=0.9999)
@@ -143,6 +147,7 @@ def test_rings_whose_self_loops_blow_up_rounding():
 
 
 @pytest.mark.parametrize("family", [cyclic, layered])
+@pytest.mark.slow
 def test_the_gain_is_the_limit_of_discounting(family, precision):
     for seed in range(3):
         model, v = solved(family, 200, 1 - 1e-9, seed)
@@ -152,6 +157,7 @@ def test_the_gain_is_the_limit_of_discounting(family, precision):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_gradient_in_the_rewards_is_the_value_of_its_direction(family, precision):
     (model, _), direction = solved(family, 200, 0.99, 0), np.random.default_rng(1).random((200, A))
     slope, policy = gradient(model.mdp())

@@ -77,6 +77,7 @@ def test_a_simulated_log_gives_the_model_back():
     assert_close((found.to_dense().P, found.R), (mdp.to_dense().P, mdp.R), factor=100)
 
 
+@pytest.mark.slow
 def test_a_prior(precision):
     log = random_log(12, 3, 30)
     counts = np.full((12, 3, 12), 0.25)

@@ -108,6 +108,7 @@ def test_against_linear_programming(float64):
 
 
 @pytest.mark.parametrize("must_end", [False, True])
+@pytest.mark.slow
 def test_free_loops(precision, must_end):
     model = protocol(back=0.6, free=0.6)
     # From far below, value iteration finds the best of the policies that end.
@@ -144,6 +145,7 @@ def test_dead_ends(float64):
 
 
 @pytest.mark.parametrize("kind", ["Pmax", "Pmin"])
+@pytest.mark.slow
 def test_chances(precision, kind):
     model = protocol(kind, back=0.6, layers=30)
     mdp, step = model.mdp(), model.sign * (model.P @ model.goal)
@@ -174,6 +176,7 @@ def test_a_stochastic_policy(precision):
     assert solution.iterations <= SWEPT
 
 
+@pytest.mark.slow
 def test_the_order_survives_transformations(float64):
     model = protocol()
     mdp = model.mdp().to_sparse()
@@ -196,6 +199,7 @@ def test_the_order_survives_transformations(float64):
         assert_allclose(v, scale * jaxdp.solve(dense, float(gamma)).v, 1e-7)
 
 
+@pytest.mark.slow
 def test_derivatives(float64):
     model = protocol()
     mdp, start = model.mdp(), model.initial
@@ -266,6 +270,7 @@ def test_a_long_one_way_street_in_single_precision():
     assert solution.iterations <= SWEPT
 
 
+@pytest.mark.slow
 def test_a_long_corridor_is_searched_in_a_few_sweeps(float64):
     """With a pass for each step, this would read 1e11 entries."""
     S = 200_000

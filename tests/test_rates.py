@@ -49,12 +49,14 @@ def queue(size, arrival=3.0):
     return from_rates(jaxdp.Sparse(successors, rates), -present - (present > 0) * [9.0, 13, 21])
 
 
+@pytest.mark.slow
 def test_a_queue_with_three_speeds(precision):
     for size in 50, 5000:
         sol = jaxdp.solve_average(queue(size))
         assert abs(sol.gain + 8.475) <= sol.error_bound + 1e-9 < 1e-2
 
 
+@pytest.mark.slow
 def test_the_slope_of_a_queues_cost(float64):
     def cost(arrival):
         return -jaxdp.solve_average(queue(50, arrival)).gain
@@ -63,6 +65,7 @@ def test_the_slope_of_a_queues_cost(float64):
     assert jax.grad(cost)(3.0) == pytest.approx(float(difference), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_against_linear_programmes(precision):
     for seed in range(6):
         Q, R, lump = random_rates(seed)
@@ -96,6 +99,7 @@ def test_every_form_of_the_rates():
     assert_close(from_rates(np.stack([Q, 2 * Q]), np.stack([R, R])).duration[1], first.duration / 2)
 
 
+@pytest.mark.slow
 def test_time_spent_and_derivatives(float64):
     Q, R, _ = random_rates()
     policy, states = np.ones(S, int), np.arange(S)
@@ -114,6 +118,7 @@ def test_time_spent_and_derivatives(float64):
     np.testing.assert_allclose(jaxdp.stationary(mdp, 0 * policy), shares / shares.sum(), 1e-7)
 
 
+@pytest.mark.slow
 def test_a_state_that_is_never_left():
     """Work costs 1 an hour for two hours on average, and then a prize of 5 is paid once."""
     mdp = from_rates([[[0, 0.5]], [[0, 0]]], [-1, 0], lump=[0, 5])
@@ -127,6 +132,7 @@ def test_a_state_that_is_never_left():
 
 
 @pytest.mark.parametrize("form", ["dense", "sparse"])
+@pytest.mark.slow
 def test_the_slope_at_a_rate_of_zero(form, precision):
     """A machine that fails at rate 2 is up for x / (2 + x) of the time, if repaired at rate x."""
 
@@ -139,6 +145,7 @@ def test_the_slope_at_a_rate_of_zero(form, precision):
     assert_close(jax.grad(lambda x: jaxdp.stationary(machine(x), [0, 0])[0])(0.0), 1 / 2)
 
 
+@pytest.mark.slow
 def test_slopes_beside_a_large_level():
     """In float32, the values' common level is 1e7 times what a change of the rates acts on."""
     up, down, r = np.eye(50, k=1), np.eye(50, k=-1), 1e-5
@@ -153,6 +160,7 @@ def test_slopes_beside_a_large_level():
     assert_close(jax.grad(value)(jnp.array([80.0, 100.0])), np.array(exact))
 
 
+@pytest.mark.slow
 def test_a_choice_of_staying_for_ever():
     Q, ends = [[[0, 1], [0, 0]], [[0, 0], [0, 0]]], [False, True]
     paid = from_rates(Q, [[-1, 0], [0, 0]], lump=[[0, 5], [0, 0]], terminal=ends)

@@ -101,6 +101,7 @@ def test_a_tiny_risk_is_not_certainty():
 
 
 @pytest.mark.parametrize("horizon", [None, 40])
+@pytest.mark.slow
 def test_the_slope_of_a_chance(float64, horizon):
     def chance(p):
         successors = np.clip(np.arange(5)[:, None, None] + [-1, 1], 0, 4)
@@ -116,6 +117,7 @@ def test_the_slope_of_a_chance(float64, horizon):
     assert_allclose(jax.jit(jax.value_and_grad(chance))(0.3), ruin, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_sure_thing_has_a_slope():
     def chance(slip):
         P = jnp.eye(3).at[0].set(jnp.array([0, 1 - slip, slip]))[:, None]
@@ -131,6 +133,7 @@ def totals_if_ending(chains, rewards):
     return np.where(is_sure, v[..., 0], -np.inf)
 
 
+@pytest.mark.slow
 def test_must_end(precision):
     P, R = tangles()
     solve = jax.jit(jax.vmap(lambda mdp: jaxdp.solve(mdp, 1.0, must_end=True)))
@@ -144,6 +147,7 @@ def test_must_end(precision):
     assert 0.1 < np.isinf(solutions.v).mean() < 0.9
 
 
+@pytest.mark.slow
 def test_what_counts_as_an_end():
     P = moves([[0, 1], [1, 1], [2, 2]])
     mdp = MDP(P, [[0, -1], [0, 0], [5, 5]])
@@ -155,6 +159,7 @@ def test_what_counts_as_an_end():
         jaxdp.solve(mdp.replace(R=[[1, -1], [0, 0], [5, 5]]), 1.0, must_end=True)
 
 
+@pytest.mark.slow
 def test_rooms_that_may_not_stop_behind_a_long_wait(precision):
     """Three free rooms of two states, with a toll at each door; the wait is for the last resort."""
     P, R, leak = (
@@ -170,6 +175,7 @@ def test_rooms_that_may_not_stop_behind_a_long_wait(precision):
     assert_allclose(solution.v, [-3, -3, -2, -2, -1, -1, 0, -3, -3], TOLERANCE[precision])
 
 
+@pytest.mark.slow
 def test_several_gains(precision):
     P, R = tangles()
     scales = 10.0 ** np.random.default_rng(1).choice([0, 0, -4, 3], (MODELS, S, 1))
@@ -198,6 +204,7 @@ def test_three_gains():
     assert "multichain=True" in Status.GAIN_VARIES.advice
 
 
+@pytest.mark.slow
 def test_several_gains_against_linear_programming(float64):
     """Puterman's program (9.3.1), on a model that has an order."""
     rng = np.random.default_rng(3)
@@ -210,6 +217,7 @@ def test_several_gains_against_linear_programming(float64):
     assert_allclose(model.answer(model.mdp()), gain, 1e-6, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_policy_with_several_classes_and_its_slopes(float64):
     rng = np.random.default_rng(4)
     support = np.kron([[1, 1, 1], [0, 1, 0], [0, 0, 1]], np.ones((2, 2)))[:, None]

@@ -137,6 +137,7 @@ def test_outcomes_that_differ_by_little_more_than_rounding():
     np.testing.assert_allclose(found, worst(measure, z, p)[0].astype(float), 3e-7)
 
 
+@pytest.mark.slow
 def test_no_risk_is_the_plain_solve():
     mdp = jaxdp.problems.gridworld(["S...", ".H..", "...G"], slip=0.2)
     plain, P = jaxdp.solve(mdp, 0.9), mdp.P.probabilities
@@ -153,6 +154,7 @@ def uneven(rng, S=40, A=2):
 
 
 @pytest.mark.parametrize("name", ["L1", "Entropic"])
+@pytest.mark.slow
 def test_rewards_of_outcomes_terminal_values_and_long_rows(name):
     rng, measure = np.random.default_rng(0), MEASURES[name](None)
     (P, R), ends, d = uneven(rng), np.arange(40) < 2, rng.uniform(0.8, 1, (40, 2))
@@ -173,6 +175,7 @@ def test_rewards_of_outcomes_terminal_values_and_long_rows(name):
         assert_within_bound(jaxdp.evaluate(mdp, policy, 0.95, risk=measure), own)
 
 
+@pytest.mark.slow
 def test_intervals_for_a_model_from_scipy():
     P, R = uneven(np.random.default_rng(0))
     matrix, R = scipy.sparse.csr_array(P.reshape(80, 40)), R[..., 0]
@@ -204,6 +207,7 @@ def other_kinds():
 
 
 @pytest.mark.parametrize("kind", ["shock", "lottery", "prior", "function"])
+@pytest.mark.slow
 def test_every_kind_of_transitions(kind):
     mdp, measure = other_kinds()[kind], risk.L1(0.3, anywhere=kind != "function")
     if kind == "function":
@@ -228,6 +232,7 @@ def test_every_kind_of_transitions(kind):
         assert_within_bound(jaxdp.solve(mdp, 0.9, risk=measure, temperature=temperature), exact)
 
 
+@pytest.mark.slow
 def test_job_search(float64):
     """McCall's model in QuantEcon's lecture, with Tauchen's (1986) chain for the log wage."""
     grid = np.linspace(-3, 3, 500) * 0.2 / np.sqrt(1 - 0.9**2)
@@ -251,6 +256,7 @@ def test_the_textbook_methods(solver):
     )
 
 
+@pytest.mark.slow
 def test_games_in_which_newtons_method_may_cycle():
     """With a radius of 2, the worst case picks any successor: a game on a graph."""
     rng = np.random.default_rng(0)
@@ -272,6 +278,7 @@ def test_a_game_of_thousands_of_states(radius, float64):
 
 
 @pytest.mark.parametrize("gamma", [0.9, 0.999, 1.0])
+@pytest.mark.slow
 def test_a_long_walk_is_right_in_every_state(gamma, precision):
     S = 300
     successors = (np.arange(S)[:, None, None] + np.array([[1, -1], [2, -1]])).clip(0, S - 1)
@@ -284,6 +291,7 @@ def test_a_long_walk_is_right_in_every_state(gamma, precision):
     np.testing.assert_allclose(sol.v[:-3], exact[:-3].astype(float), np.finfo(precision).eps ** 0.5)
 
 
+@pytest.mark.slow
 def test_what_cannot_be_proved_at_gamma_one():
     mdp = MDP([[[0.9, 0.1]], [[0, 1]]], [-1.0, 0], terminal=[1])
     sols = jax.vmap(lambda radius: jaxdp.solve(mdp, 1.0, risk=risk.L1(radius)))(
@@ -297,6 +305,7 @@ def test_what_cannot_be_proved_at_gamma_one():
     assert_within_bound(jaxdp.solve(lake, 1.0, risk=risk.Entropic(1.0)), [1])
 
 
+@pytest.mark.slow
 def test_optimistic_average_reward(precision):
     """The estimate has two classes, but the optimist's chain has one."""
     rng = np.random.default_rng(0)
@@ -335,6 +344,7 @@ def test_dead_ends():
 
 
 @pytest.mark.parametrize("name", ["L1", "Interval", "CVaR", "KL", "Entropic"])
+@pytest.mark.slow
 def test_derivatives_against_finite_differences(name, float64):
     rng = np.random.default_rng(0)
     P, R, weights = families.dense(rng, 5, 2), rng.random((5, 2, 5)), rng.random(5)

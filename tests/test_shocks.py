@@ -48,6 +48,7 @@ def test_total_reward_and_the_long_run():
     assert_close(shares, long_run(np.einsum("sa,sat->st", probs, P))[0])
 
 
+@pytest.mark.slow
 def test_derivatives_in_the_shocks_and_the_weights(float64):
     chains, choices, weights, R = parts()
 
@@ -97,6 +98,7 @@ def test_a_lottery_keeps_the_mean(precision):
     assert_close(jax.grad(mean)(x), np.array([[0, 1, 1], [1, 1, 0.0]]), precision)
 
 
+@pytest.mark.slow
 def test_an_off_grid_policy_has_a_stationary_distribution_with_a_slope(precision):
     """Keeping a share k of the assets and saving all income gives a mean of income / (1 - k)."""
     grid, income = np.linspace(0, 20, 200), np.array([0.5, 1.5])
@@ -127,6 +129,7 @@ def test_errors_name_the_remedy():
             build()
 
 
+@pytest.mark.slow
 def test_a_life_cycle(precision):
     """Rewards, shocks and discounts by age, of which one is 0 and one is above 1."""
     (_, choices, weights, R), T, rng = parts(), 7, np.random.default_rng(0)

@@ -89,6 +89,7 @@ FORMS = {
 
 
 @in_precisions("form", FORMS, float64=["restarts"])
+@pytest.mark.slow
 def test_shares_and_visits_of_other_shapes(form, precision):
     P = FORMS[form]()
     S, chain, gamma = len(P.successors), matrix(P), 1 - 1e-6
@@ -164,6 +165,7 @@ def all_but_split(S):
 
 
 @in_precisions("S", [9, 130], float64=[9])
+@pytest.mark.slow
 def test_chains_that_are_all_but_split(S, precision):
     P, shares, visits = all_but_split(S)
 
@@ -187,6 +189,7 @@ def halves(S, leak):
     return Sparse(successors, np.where(np.arange(5) == 4, leaving, (1 - leaving) / 4))
 
 
+@pytest.mark.slow
 def test_iteration_alone_finds_the_shares_or_says_that_it_cannot(precision):
     tolerance = np.finfo(precision).eps ** 0.5
     for leak in 10.0 ** -np.arange(1, 15):
@@ -199,6 +202,7 @@ def test_iteration_alone_finds_the_shares_or_says_that_it_cannot(precision):
 
 
 @in_precisions("S", [500, 3000, 40_000], float64=[3000])
+@pytest.mark.slow
 def test_the_length_of_a_fair_game(S, precision):
     s = np.arange(S)
     sol = jaxdp.solve(MDP(walk(S), -np.ones(S), terminal=[0, S - 1]), 1.0)
@@ -208,6 +212,7 @@ def test_the_length_of_a_fair_game(S, precision):
 
 
 @pytest.mark.parametrize(("form", "S"), [("sparse", 3000), ("dense", 500)])
+@pytest.mark.slow
 def test_a_fair_game_with_a_choice_of_tables(form, S):
     """The fee differs by a thousandth, which is far less than the rounding of a value."""
     s, fees = (
@@ -221,6 +226,7 @@ def test_a_fair_game_with_a_choice_of_tables(form, S):
 
 
 @float32_only
+@pytest.mark.slow
 def test_the_time_until_a_queue_overflows(precision):
     """It takes 1e26 steps. Under `jit` too."""
     S, up = 150, 0.4
@@ -234,6 +240,7 @@ def test_the_time_until_a_queue_overflows(precision):
 
 
 @float32_only
+@pytest.mark.slow
 def test_the_chance_that_a_queue_is_full(precision):
     S, load = 300, 0.8
     exact = load ** (S - 1) * (1 - load) / (1 - load**S)
@@ -241,6 +248,7 @@ def test_the_chance_that_a_queue_is_full(precision):
     np.testing.assert_allclose(sol.gain, exact, rtol=np.finfo(precision).eps ** 0.5)
 
 
+@pytest.mark.slow
 def test_a_long_corridor():
     S = 20_000
     P = Sparse(neighbours(S).reshape(S, 2, 1)[:, ::-1], np.ones((S, 2, 1)))
@@ -250,6 +258,7 @@ def test_a_long_corridor():
 
 
 @pytest.mark.parametrize("gamma", [0.995, 0.9999])
+@pytest.mark.slow
 def test_the_control_of_a_long_queue(gamma, precision):
     S, speeds = 21_000, np.linspace(0.1, 0.6, 6)
     successors = (np.arange(S)[:, None, None] + np.tile([-1, 0, 1], (6, 1))).clip(0, S - 1)
@@ -261,6 +270,7 @@ def test_the_control_of_a_long_queue(gamma, precision):
 
 
 @float32_only
+@pytest.mark.slow
 def test_the_slope_of_a_mean_length(precision):
     """It is the variance of the length, times the slope of the logarithm of the load."""
     S, up = 1000, 0.499
@@ -279,6 +289,7 @@ def test_the_slope_of_a_mean_length(precision):
 
 
 @float32_only
+@pytest.mark.slow
 def test_the_slope_of_long_odds(precision):
     S, up = 100, 0.4
 
@@ -293,6 +304,7 @@ def test_the_slope_of_long_odds(precision):
     np.testing.assert_allclose(jax.grad(chance)(up), slope, rtol=np.finfo(precision).eps ** 0.5)
 
 
+@pytest.mark.slow
 def test_flow_that_a_change_sends_out_of_a_class_comes_back():
     """From state 0 the shares are (1, 1, t, 0) / (2 + t)."""
 
@@ -375,6 +387,7 @@ def test_a_model_keeps_its_band_when_its_probabilities_are_replaced():
 
 
 @in_precisions("hole", [0, -1], float64=[-1])
+@pytest.mark.slow
 def test_a_lake_on_which_one_can_dawdle_for_ever(hole, precision):
     n = 24
     row, column = np.divmod(np.arange(n * n), n)
@@ -403,6 +416,7 @@ def test_a_lake_on_which_one_can_dawdle_for_ever(hole, precision):
         assert (exact - earned).max() <= sol.loss_bound + 1e-11
 
 
+@pytest.mark.slow
 def test_a_choice_that_rounding_hides_is_right_or_refused():
     """Faster repair lengthens a life of 1e4 to 1e18 steps, by less than a roundoff in each."""
     S, solved = 40, 0
@@ -420,6 +434,7 @@ def test_a_choice_that_rounding_hides_is_right_or_refused():
     assert solved >= 2
 
 
+@pytest.mark.slow
 def test_the_least_chance_that_a_queue_is_full():
     S, service = 1000, np.array([0.31, 0.32, 0.315])
     successors = (np.arange(S)[:, None, None] + np.tile([1, -1, 0], (3, 1))).clip(0, S - 1)
@@ -429,6 +444,7 @@ def test_the_least_chance_that_a_queue_is_full():
     np.testing.assert_allclose(sol.gain, -((15 / 16) ** (S - 1)) / 16, rtol=3.5e-4)
 
 
+@pytest.mark.slow
 def test_the_slope_of_a_time_to_overflow_is_right_or_nan():
     S = 30
 

@@ -106,6 +106,7 @@ def test_where_some_policy_grows_without_end():
         assert wait_or_leave(waiting, leaving).status == Status.UNBOUNDED
 
 
+@pytest.mark.slow
 def test_growth_that_is_slow_or_only_passing():
     debt = MDP([[[1.0], [1.0]]], [[-0.01, -50]], discount=np.array([[1.0001, 0]]))
     assert_within_bound(jaxdp.solve(debt, 1.0), [-50])
@@ -119,6 +120,7 @@ def test_growth_that_is_slow_or_only_passing():
     assert jaxdp.solve(beside_a_loop(1, 0), 1.0, strict=False).status == Status.UNBOUNDED
 
 
+@pytest.mark.slow
 def test_a_long_way_of_growth(precision):
     mdp = MDP(
         jaxdp.Sparse(np.arange(1, 301).clip(0, 299)[:, None, None], np.ones((300, 1, 1))),
@@ -160,6 +162,7 @@ def test_a_gradient_in_the_whole_model():
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.slow
 def test_a_constant_table_is_the_plain_model(solver):
     P, R = families.random_mdp()
     plain = SOLVERS[solver](MDP(P, R), 0.81)
@@ -209,6 +212,7 @@ def test_a_temperature(float64):
     assert_close(sol.probs, oracle.probs().astype(float), "float64")
 
 
+@pytest.mark.slow
 def test_derivatives_and_visits(float64):
     mdp, _ = timed()
     probs = families.random_policy(np.random.default_rng(0), np.asarray(mdp.R))
@@ -238,6 +242,7 @@ def test_derivatives_and_visits(float64):
 
 
 @pytest.mark.parametrize("kind", ["mild", "some are one", "some grow", "layered"])
+@pytest.mark.slow
 def test_thousands_of_states_against_a_linear_programme(kind):
     rng, n = np.random.default_rng(0), 1500
     successors, p = rng.integers(n, size=(n, A, 2)), rng.dirichlet([1, 1], (n, A))
@@ -302,6 +307,7 @@ def average_family():
 
 
 @families.in_precisions("multichain", [False, True], float64=[False])
+@pytest.mark.slow
 def test_the_gain_per_unit_of_time(multichain, precision):
     family, faults = average_family(), []
     solve = functools.partial(jaxdp.solve_average, multichain=multichain)
@@ -327,6 +333,7 @@ def test_chains_that_all_but_fall_apart():
     assert (status == Status.SLOW_MIXING).mean() < 0.015
 
 
+@pytest.mark.slow
 def test_switching_in_no_time():
     """Two machines earn 1 and 3, and each may break down into the other's place."""
 

@@ -118,6 +118,7 @@ def test_right_or_rightly_refused(solver, precision):
     no_faults(list(faults_in(family, family.exact(), balanced(family), found)))
 
 
+@pytest.mark.slow
 def test_any_first_policy_and_any_first_values_will_do():
     family, rng = episodic(), np.random.default_rng(0)
     policies = random_policy(rng, family.R).argmax(-1)
@@ -169,6 +170,7 @@ def test_a_stopped_run_claims_no_more_than_it_knows(solver, precision):
     assert claims > 100
 
 
+@pytest.mark.slow
 def test_a_stopped_run_has_a_bound_where_every_step_costs(precision):
     rng = np.random.default_rng(8)
     for _ in range(10):
@@ -188,6 +190,7 @@ def test_values_of_zero(precision):
     assert sol.error_bound < 1e-6
 
 
+@pytest.mark.slow
 def test_larger_models_with_declared_terminals_and_a_traced_gamma():
     rng, members, S = np.random.default_rng(5), [], 30
     for i in range(24):
@@ -257,6 +260,7 @@ def test_a_leak_that_float32_rounds_away(precision):
 
 
 @pytest.mark.parametrize("policy0", [np.ones(6, int), np.tile([0.5, 0.5, 0], (6, 1))])
+@pytest.mark.slow
 def test_a_first_policy_may_take_any_action_in_an_undeclared_end(policy0):
     P, R, v = ANSWERED["the first action never ends"]
     sol = jaxdp.truncated_policy_iteration(MDP(*padded(P, R)), 1.0, sweeps=5, policy0=policy0)

@@ -145,3 +145,15 @@ def test_a_failed_member_is_nan_and_leaves_a_shared_gradient_alone():
     assert np.isnan(visits[1:]).all()
     walk = np.eye(3)[FIRST], 0.5, np.eye(6)[0], 50
     assert_close(slope, jax.grad(lambda P: (summed(P, *walk)[1] * R).sum())(P))
+
+
+def test_visits_are_found_wherever_the_last_residual_falls(float64):
+    """A few of so many come to rest just within what refinement aims for."""
+    rng, S = np.random.default_rng(0), 300
+    successors = (np.arange(S)[:, None, None] + np.array([-1, 5])) % S
+    successors[::7, 0, 0] = rng.integers(S, size=43)
+    mdp = MDP(jaxdp.Sparse(successors, rng.dirichlet([1, 1], (S, 1))), np.ones(S))
+    starts = rng.dirichlet(np.ones(S), 2000)
+    found = jax.vmap(lambda start: occupancy(mdp, np.zeros(S, int), 0.99, start))(starts)
+    chain = np.asarray(mdp.to_dense().P[:, 0])
+    assert_close(found[..., 0], starts @ np.linalg.inv(np.eye(S) - 0.99 * chain))
